@@ -1,0 +1,9 @@
+// Every operator.
+#pragma once
+
+#include "moesaic/activate.h"
+#include "moesaic/experts.h"
+#include "moesaic/grouped_gemm.h"
+#include "moesaic/moe.h"
+#include "moesaic/permute.h"
+#include "moesaic/route.h"

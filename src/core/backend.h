@@ -1,0 +1,49 @@
+// What a back end provides.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "core/run.h"
+#include "core/steps.h"
+
+namespace moesaic {
+
+// Every step takes any checked problem. In a dry run it takes its scratch memory and does no more.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual bool runs_on(int device) const = 0;
+  // Makes `device` the calling thread's current one, and returns the one that was.
+  [[nodiscard]] virtual int switch_device(int device) const { return device; }
+
+  virtual void logits(Run& run, const Logits& step) const = 0;
+  virtual void route(Run& run, const Route& step) const = 0;
+  virtual void sort(Run& run, const Sort& step) const = 0;
+  virtual void spread(Run& run, const Spread& step) const = 0;
+  virtual void combine(Run& run, const Combine& step) const = 0;
+  virtual void activate(Run& run, const Activate& step) const = 0;
+  virtual void delimit(Run& run, const Delimit& step) const = 0;
+  virtual void gemm(Run& run, const Gemm& step) const = 0;
+
+  // The two below are where a back end fuses steps.
+  virtual void project(Run& run, const Gemm& up, const Gemm& down) const {
+    gemm(run, up);
+    gemm(run, down);
+  }
+  virtual void layer(Run& run, const Layer& layer) const {
+    if (layer.route) route(run, *layer.route);
+    sort(run, layer.sort);
+    if (layer.weigh_input) spread(run, *layer.weigh_input);
+    project(run, layer.up, layer.down);
+    combine(run, layer.combine);
+  }
+};
+
+// Best first.
+std::span<const Backend* const> cpu_backends();
+std::span<const Backend* const> cuda_backends();
+
+}  // namespace moesaic
