@@ -1,0 +1,108 @@
+// Element types, vectors of them, and the step from a run-time dtype to a type.
+#pragma once
+
+#include <type_traits>
+
+#include "core/matrix.h"
+
+namespace moesaic::cuda {
+
+inline constexpr int kVectorBytes = 16;
+
+template <class Element>
+inline constexpr int kVectorSize = kVectorBytes / sizeof(Element);
+
+// Calls `function` with a value of the type that `dtype` names: fp32, bf16 or fp16.
+template <class Function>
+void with_element(DType dtype, Function&& function) {
+  if (dtype == DType::kFloat32) {
+    function(float{});
+  } else if (dtype == DType::kBFloat16) {
+    function(__nv_bfloat16{});
+  } else {
+    function(__half{});
+  }
+}
+
+// Rounds two floats to a 16-bit Element each; `low` comes first in memory.
+template <class Element>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <class Element>
+__device__ __forceinline__ float2 unpack_pair(uint32_t bits) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    return {from_fp16(bits), from_fp16(bits >> 16)};
+  } else {
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000U)};
+  }
+}
+
+template <class Element>
+__device__ __forceinline__ uint4 pack(const float (&v)[kVectorSize<Element>]) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return {__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]), __float_as_uint(v[3])};
+  } else {
+    return {pack_pair<Element>(v[0], v[1]), pack_pair<Element>(v[2], v[3]), pack_pair<Element>(v[4], v[5]),
+            pack_pair<Element>(v[6], v[7])};
+  }
+}
+
+template <class Element>
+__device__ __forceinline__ void unpack(uint4 vector, float (&values)[kVectorSize<Element>]) {
+  const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (std::is_same_v<Element, float>) {
+      values[i] = __uint_as_float(words[i]);
+    } else {
+      const float2 pair = unpack_pair<Element>(words[i]);
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    }
+  }
+}
+
+// Up to kCount evenly spaced floats of a matrix row, of any dtype. The constructor only starts the loads, so several
+// batches can be in flight together, which a loop over Matrix::at() does not allow. Those past `count` are zero.
+template <int kCount>
+class FloatBatch {
+ public:
+  __device__ __forceinline__ FloatBatch(const Matrix& matrix, int64_t row, int64_t column, int spacing, int count)
+      : dtype_(matrix.dtype) {
+    const int64_t first = matrix.index(row, column);
+    if (dtype_ == DType::kFloat32) {
+      load(static_cast<const uint32_t*>(matrix.data) + first, spacing * matrix.column_stride, count);
+    } else {
+      load(static_cast<const uint16_t*>(matrix.data) + first, spacing * matrix.column_stride, count);
+    }
+  }
+
+  __device__ __forceinline__ void get(float (&values)[kCount]) const {
+    if (dtype_ == DType::kFloat16) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = from_fp16(bits_[i]);
+    } else {
+      const uint32_t shift = dtype_ == DType::kFloat32 ? 1 : 0x10000;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = __uint_as_float(bits_[i] * shift);
+    }
+  }
+
+ private:
+  template <class Word>
+  __device__ __forceinline__ void load(const Word* source, int64_t stride, int count) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, source += stride) bits_[i] = i < count ? *source : 0;
+  }
+
+  DType dtype_;
+  uint32_t bits_[kCount];
+};
+
+}  // namespace moesaic::cuda
