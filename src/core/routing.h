@@ -8,9 +8,10 @@ namespace moesaic {
 
 // An integer that orders as `value` does, with NaN below -inf and -0 equal to 0. No value has the
 // key 0, which is free to mark an expert as taken.
-MOESAIC_INLINE uint32_t rank_key(float value) {
-  const auto bits = bit_cast<uint32_t>(value + 0.F);
-  return value != value ? 1U : bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 0x80000000U);
+template <class Key = uint32_t, class SignedKey = int32_t, class V>
+MOESAIC_INLINE Key rank_key(V value) {
+  const auto bits = bit_cast<Key>(value + 0.F);
+  return value != value ? Key{} + 1U : bits ^ (bit_cast<Key>(bit_cast<SignedKey>(bits) >> 31) | 0x80000000U);
 }
 
 MOESAIC_INLINE float key_value(uint32_t key) { return bit_cast<float>(key >> 31 != 0 ? key ^ 0x80000000U : ~key); }
@@ -25,8 +26,9 @@ MOESAIC_INLINE bool needs_softmax_sum(const Route& route) {
 
 // `largest` is the largest logit that is not NaN. A softmax's score is this term over the sum of all
 // the terms that are not NaN.
-MOESAIC_INLINE float softmax_term(float logit, float largest) {
-  return Math<float>::exp(logit - (largest == -infinity() ? 0.F : largest));
+template <class V>
+MOESAIC_INLINE V softmax_term(V logit, float largest) {
+  return Math<V>::exp(logit - V(largest == -infinity() ? 0.F : largest));
 }
 
 // The score of every rule but sparsemixer. Only a softmax reads `largest` and `inverse_sum`.

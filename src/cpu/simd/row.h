@@ -1,0 +1,75 @@
+// A run of fp32, bf16 or fp16 numbers, read and written as vectors of floats.
+#pragma once
+
+#include "core/matrix.h"
+#include "cpu/simd/vector.h"
+#include "moesaic/activate.h"
+
+namespace moesaic::cpu::MOESAIC_ISA {
+
+// Lanes past the end read as zero and are not written.
+class Row {
+ public:
+  Row(void* data, DType dtype, int64_t size, int64_t stride = 1)
+      : data_(static_cast<char*>(data)), size_(size), stride_(stride), dtype_(dtype) {}
+  Row(float* data, int64_t size) : Row(data, DType::kFloat32, size) {}
+  Row(const Matrix& matrix, int64_t row)
+      : Row(static_cast<char*>(matrix.data) + row * matrix.row_stride * element_size(matrix.dtype), matrix.dtype,
+            matrix.columns, matrix.column_stride) {}
+
+  [[nodiscard]] int64_t size() const { return size_; }
+
+  [[nodiscard]] Row part(int64_t first, int64_t size) const {
+    return {data_ + first * stride_ * element_size(dtype_), dtype_, size, stride_};
+  }
+
+  [[nodiscard]] MOESAIC_INLINE Floats get(int64_t column) const {
+    if (!has_vector_at(column)) [[unlikely]]
+      return get_lanes(*this, column);
+    if (dtype_ == DType::kFloat32) return load<Floats>(data_ + 4 * column);
+    const auto halves = load<HalfWords>(data_ + 2 * column);
+    return dtype_ == DType::kBFloat16 ? widen_bf16(halves) : widen_fp16(halves);
+  }
+
+  MOESAIC_INLINE void set(int64_t column, Floats values) const {
+    if (!has_vector_at(column)) [[unlikely]] {
+      set_lanes(*this, column, values);
+    } else if (dtype_ == DType::kFloat32) {
+      store(data_ + 4 * column, values);
+    } else {
+      store(data_ + 2 * column, dtype_ == DType::kBFloat16 ? narrow_bf16(values) : narrow_fp16(values));
+    }
+  }
+
+ private:
+  [[nodiscard]] bool has_vector_at(int64_t column) const { return stride_ == 1 && column + kLanes <= size_; }
+
+  // These take a copy, so that the caller's row can stay in registers.
+  [[gnu::noinline]] static Floats get_lanes(Row row, int64_t column) {
+    Floats values = {};
+    for (int64_t lane = 0; lane < smaller(kLanes, row.size_ - column); ++lane) {
+      values[lane] = load_float(row.data_, row.dtype_, (column + lane) * row.stride_);
+    }
+    return values;
+  }
+  [[gnu::noinline]] static void set_lanes(Row row, int64_t column, Floats values) {
+    for (int64_t lane = 0; lane < smaller(kLanes, row.size_ - column); ++lane) {
+      store_float(row.data_, row.dtype_, (column + lane) * row.stride_, values[lane]);
+    }
+  }
+
+  char* data_;
+  int64_t size_;
+  int64_t stride_;
+  DType dtype_;
+};
+
+// Fills `out` from `in`, with zeros if that is shorter.
+inline void convert(Row in, Row out) {
+  for (int64_t column = 0; column < out.size(); column += kLanes) out.set(column, in.get(column));
+}
+
+// Activates one row. If the activation is gated, `in` is twice as long as `out`.
+void activate_row(const Activation& activation, bool interleaved, Row in, Row out);
+
+}  // namespace moesaic::cpu::MOESAIC_ISA

@@ -1,0 +1,87 @@
+// The steps that make one pass over rows.
+#include "cpu/simd/math.h"
+#include "cpu/simd/row.h"
+#include "cpu/simd/steps.h"
+#include "cpu/threads.h"
+
+namespace moesaic::cpu::MOESAIC_ISA {
+namespace {
+
+// Sums a stretch of one token's columns, in a buffer that stays in the first cache.
+constexpr int64_t kStretch = 2048;
+
+void combine_stretch(const Combine& step, int64_t token, int64_t first) {
+  const int64_t size = smaller(kStretch, step.out.columns - first);
+  const int64_t vectors = ceil_div(size, kLanes);
+  Floats sums[kStretch / kLanes];
+  for (int64_t i = 0; i < vectors; ++i) sums[i] = Floats{};
+
+  for (int64_t choice = 0; choice < step.row_map.columns; ++choice) {
+    const int64_t row = step.row_map.int_at(token, choice);
+    if (row == kNoRow) continue;
+    const bool identity = row == kIdentityRow;
+    const float weight = step.weights && (identity || step.weight_rows) ? step.weights.at(token, choice) : 1.F;
+    const Row in = (identity ? Row(step.identity, token) : Row(step.rows, row)).part(first, size);
+    for (int64_t i = 0; i < vectors; ++i) sums[i] += weight * in.get(i * kLanes);
+  }
+
+  const Row out = Row(step.out, token).part(first, size);
+  for (int64_t i = 0; i < vectors; ++i) out.set(i * kLanes, sums[i]);
+}
+
+}  // namespace
+
+void activate_row(const Activation& activation, bool interleaved, Row in, Row out) {
+  constexpr int kVectors = 2;
+  const int64_t size = out.size();
+  const Row gates = in.part(0, size);
+  const Row ups = activation.gated ? in.part(size, size) : gates;
+  for (int64_t first = 0; first < size; first += kVectors * kLanes) {
+    Real gate[kVectors];
+    Real up[kVectors];
+    MOESAIC_UNROLL
+    for (int64_t i = 0; i < kVectors; ++i) {
+      const int64_t column = first + i * kLanes;
+      if (activation.gated && interleaved) {
+        const Floats low = in.get(2 * column);
+        const Floats high = in.get(2 * column + kLanes);
+        gate[i] = Real(shuffle<even_lanes>(low, high));
+        up[i] = Real(shuffle<odd_lanes>(low, high));
+      } else {
+        gate[i] = Real(gates.get(column));
+        up[i] = Real(ups.get(column));
+      }
+    }
+    apply_activation(activation, gate, up);
+    MOESAIC_UNROLL
+    for (int64_t i = 0; i < kVectors; ++i) out.set(first + i * kLanes, gate[i].lanes);
+  }
+}
+
+void activate(const Activate& step) {
+  parallel_for(step.out.rows, step.in.columns, [&](int64_t row) {
+    activate_row(step.activation, step.interleaved, Row(step.in, row), Row(step.out, row));
+  });
+}
+
+void weigh(const Spread& step) {
+  parallel_for(step.in.rows, step.top_k * step.in.columns, [&](int64_t token) {
+    const Row in(step.in, token);
+    for (int32_t choice = 0; choice < step.top_k; ++choice) {
+      const int32_t row = step.row_map[token * step.top_k + choice];
+      if (row < 0) continue;
+      const float factor = step.factors.at(token, choice);
+      const Row out(step.out, row);
+      for (int64_t column = 0; column < out.size(); column += kLanes) out.set(column, factor * in.get(column));
+    }
+  });
+}
+
+void combine(const Combine& step) {
+  const int64_t stretches = ceil_div(step.out.columns, kStretch);
+  const int64_t elements = smaller(kStretch, step.out.columns) * (step.row_map.columns + 1);
+  parallel_for(step.out.rows * stretches, elements,
+               [&](int64_t i) { combine_stretch(step, i / stretches, i % stretches * kStretch); });
+}
+
+}  // namespace moesaic::cpu::MOESAIC_ISA

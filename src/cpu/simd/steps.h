@@ -1,0 +1,14 @@
+// This instruction set's entries of cpu::Kernels.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace moesaic::cpu::MOESAIC_ISA {
+
+void route(Run& run, const Route& step);
+void gemm(Run& run, const Gemm& step);
+void weigh(const Spread& step);
+void combine(const Combine& step);
+void activate(const Activate& step);
+
+}  // namespace moesaic::cpu::MOESAIC_ISA

@@ -1,0 +1,141 @@
+// Vectors of this instruction set's own width, on the compiler's vector types.
+#pragma once
+
+#include <utility>
+
+#include "core/scalar.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+// Unrolls a loop over registers.
+#define MOESAIC_UNROLL _Pragma("GCC unroll 32")
+
+namespace moesaic::cpu::MOESAIC_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8;
+#else
+inline constexpr int kLanes = 4;
+#endif
+inline constexpr int kVectorBytes = 4 * kLanes;
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using HalfWords = uint16_t __attribute__((vector_size(kVectorBytes / 2)));  // one for each lane
+
+MOESAIC_INLINE constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+MOESAIC_INLINE constexpr int64_t larger(int64_t a, int64_t b) { return a < b ? b : a; }
+
+template <class Vector>
+MOESAIC_INLINE Vector load(const void* address) {
+  Vector vector;
+  memcpy(&vector, address, sizeof(vector));
+  return vector;
+}
+
+template <class Vector>
+MOESAIC_INLINE void store(void* address, Vector vector) {
+  memcpy(address, &vector, sizeof(vector));
+}
+
+MOESAIC_INLINE Floats broadcast(float value) { return value - Floats{}; }  // subtracting keeps -0
+MOESAIC_INLINE Words broadcast(uint32_t value) { return value + Words{}; }
+
+template <int... kLane>
+MOESAIC_INLINE Words as_words(std::integer_sequence<int, kLane...> /*lanes*/) {
+  return Words{kLane...};
+}
+MOESAIC_INLINE Words lane_numbers() { return as_words(std::make_integer_sequence<int, kLanes>()); }
+
+// Lane i of the result is lane kSource(i) of `a` followed by `b`.
+template <int (*kSource)(int), class Vector, int... kLane>
+MOESAIC_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, kLane...> /*lanes*/) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource(kLane)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){kSource(kLane)...});
+#endif
+}
+template <int (*kSource)(int), class Vector>
+MOESAIC_INLINE Vector shuffle(Vector a, Vector b) {
+  return shuffle<kSource>(a, b, std::make_integer_sequence<int, sizeof(a) / sizeof(a[0])>());
+}
+
+// Sources for shuffle().
+constexpr int even_lanes(int lane) { return 2 * lane; }
+constexpr int odd_lanes(int lane) { return 2 * lane + 1; }
+template <int kDistance>
+constexpr int partner_lanes(int lane) {
+  return lane ^ kDistance;
+}
+
+inline constexpr auto kSum = [](auto a, auto b) { return a + b; };
+inline constexpr auto kLargest = [](auto a, auto b) { return a < b ? b : a; };
+inline constexpr auto kSmallest = [](auto a, auto b) { return a < b ? a : b; };
+
+// Folds all the lanes together, and leaves the result in each of them.
+template <int kDistance = kLanes / 2, class Vector, class Operation>
+MOESAIC_INLINE Vector fold(Vector vector, Operation operation) {
+  vector = operation(vector, shuffle<partner_lanes<kDistance>>(vector, vector));
+  if constexpr (kDistance > 1) vector = fold<kDistance / 2>(vector, operation);
+  return vector;
+}
+
+// GCC 12 would widen and narrow in two halves.
+MOESAIC_INLINE Words widen(HalfWords halves) {
+#if defined(__AVX512F__)
+  return bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(halves)));
+#elif defined(__AVX2__)
+  return bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)));
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
+}
+
+MOESAIC_INLINE HalfWords narrow(Words words) {
+#ifdef __AVX512F__
+  return bit_cast<HalfWords>(_mm512_maskz_cvtepi32_epi16(0xffff, bit_cast<__m512i>(words)));
+#else
+  return __builtin_convertvector(words, HalfWords);
+#endif
+}
+
+MOESAIC_INLINE Floats widen_bf16(HalfWords halves) { return bit_cast<Floats>(widen(halves) << 16); }
+
+// Rounds to nearest even. The processor's own conversion would flush subnormals.
+MOESAIC_INLINE HalfWords narrow_bf16(Floats values) {
+  const auto bits = bit_cast<Words>(values);
+  return narrow(values != values ? broadcast(0x7fc0U) : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+MOESAIC_INLINE Floats widen_fp16(HalfWords halves) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, bit_cast<__m256i>(halves));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(bit_cast<__m128i>(halves));
+#else
+  // Moves the exponent's bias from 15 to 127. A subnormal is an integer times 2^-24.
+  const Words bits = widen(halves);
+  const Words magnitude = bits & 0x7fff;
+  const Words normal = (magnitude << 13) + (magnitude >= 0x7c00 ? broadcast(224U << 23) : broadcast(112U << 23));
+  const Floats subnormal = __builtin_convertvector(bit_cast<Ints>(magnitude), Floats) * 0x1p-24F;
+  return bit_cast<Floats>((magnitude < 0x400 ? bit_cast<Words>(subnormal) : normal) | (bits & 0x8000) << 16);
+#endif
+}
+
+MOESAIC_INLINE HalfWords narrow_fp16(Floats values) {
+#if defined(__AVX512F__)
+  return bit_cast<HalfWords>(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return bit_cast<HalfWords>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+  return HalfWords{to_fp16(values[0]), to_fp16(values[1]), to_fp16(values[2]), to_fp16(values[3])};
+#endif
+}
+
+}  // namespace moesaic::cpu::MOESAIC_ISA
