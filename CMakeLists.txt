@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(moesaic VERSION 0.1.0 LANGUAGES CXX)
 
 set(MOESAIC_CUDA AUTO CACHE STRING "Build the CUDA back ends: ON, OFF, or AUTO to do so if nvcc is found")
+option(MOESAIC_PYTHON "Build the Python extension" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -12,6 +13,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>")  # GCC 12 warns falsely inside std::string
 
 file(GLOB operator_sources CONFIGURE_DEPENDS src/ops/*.cpp)
 add_library(moesaic STATIC ${operator_sources})
@@ -30,4 +32,8 @@ if(MOESAIC_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # src/cuda names them for each file
   enable_language(CUDA)
   add_subdirectory(src/cuda)
+endif()
+
+if(MOESAIC_PYTHON)
+  add_subdirectory(python)
 endif()

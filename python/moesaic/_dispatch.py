@@ -1,0 +1,103 @@
+"""How a call reaches C++: directly, or through PyTorch's dispatcher, and on which back end."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moesaic import _native
+
+_library = torch.library.Library("moesaic", "DEF")
+_backend = ""
+
+
+class Backend(NamedTuple):
+    """A back end of this build. A name with a slash pins one tile size of the back end before the slash."""
+
+    name: str
+    device: str  # "cpu" or "cuda"
+    runs_here: bool
+
+
+def backends(cuda_device: int = 0) -> list[Backend]:
+    """The back ends in this build, best first within each device type."""
+    return [Backend(*fields) for fields in _native.backends(cuda_device)]
+
+
+@contextlib.contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Runs every operator on the back end `name`, or on the best one for None.
+
+    The choice holds for the whole process, so that it reaches the threads that autograd runs on.
+    """
+    global _backend
+    names = [backend.name for backend in backends()]
+    if name is not None and name not in names:
+        raise ValueError(f"moesaic.use_backend: name is {name!r}, expected one of: {' '.join(names)}.")
+    previous, _backend = _backend, name or ""
+    try:
+        yield
+    finally:
+        _backend = previous
+
+
+class Operator:
+    """A C++ operator, registered as `torch.ops.moesaic.<name>`.
+
+    `allocate` makes its outputs from its inputs' metadata, for real and fake tensors alike. The dispatcher costs
+    more host time than a small layer takes on a GPU, so a call goes through it only when something there needs it.
+    """
+
+    def __init__(self, name: str, inputs: str, outputs: int, allocate: Callable[..., tuple[Tensor, ...]]) -> None:
+        self.allocate = allocate
+        self.kernel = getattr(_native, name)
+        _library.define(f"{name}({inputs}) -> ({', '.join(['Tensor'] * outputs)})", tags=torch.Tag.pt2_compliant_tag)
+        self.registered = getattr(torch.ops.moesaic, name).default
+        _library.impl(name, lambda *args: _unpack(self.run(args)), "CompositeExplicitAutograd")
+        torch.library.register_fake(self.registered, lambda *args: _unpack(allocate(*args)), lib=_library)
+
+    def run(self, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        outputs = self.allocate(*args)
+        self.kernel(args + outputs, _backend)
+        return outputs
+
+    def __call__(self, *args: Any) -> Any:
+        return self.registered(*args) if _needs_dispatcher(args) else _unpack(self.run(args))
+
+    def into(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+        """Calls an operator of one output, which goes to `out` if that is given."""
+        with_out = args if out is None else (*args, out)
+        if _needs_dispatcher(with_out):
+            return copy_to(out, self.registered(*args))
+        if out is None:
+            return self.run(args)[0]
+        self.kernel(with_out, _backend)
+        torch.autograd.graph.increment_version(out)
+        return out
+
+
+def copy_to(out: Tensor | None, result: Tensor) -> Tensor:
+    """Honours an `out` argument for a result that was made elsewhere."""
+    if out is None:
+        return result
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        raise ValueError(
+            f"moesaic: out is {out.dtype} {list(out.shape)} on {out.device}, "
+            f"expected {result.dtype} {list(result.shape)} on {result.device}."
+        )
+    return out.copy_(result)
+
+
+def _unpack(outputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or _native.needs_dispatcher(args, torch.is_grad_enabled())
+    )

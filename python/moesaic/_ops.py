@@ -1,0 +1,144 @@
+"""The schema and the outputs of each operator. python/binding/ reads the arguments in this order.
+
+A schema cannot hold structs, so weights, activations and options are spread over several arguments. Outputs are
+allocated before C++ has checked the inputs, so the functions here must put up with any sizes. An output that was
+not asked for is empty.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from moesaic import _native
+from moesaic._dispatch import Operator
+from moesaic.activation import Activation
+
+if TYPE_CHECKING:
+    from moesaic.quantized import QuantizedWeight
+
+_ACTIVATION = "str activation, float[]? activation_constants, bool interleaved"
+_ID_OPTIONS = "int? total_experts, int first_expert, int? identity_from"
+_ROUTING = (
+    "int top_k, str score, bool renormalize, Tensor? bias, int groups, int? top_groups, float scale, int? group_top, "
+    "float eps, Tensor? expert_scale, Tensor? ids, float jitter, int shared, Tensor? shared_weights"
+)
+_MOST_ROWS = 2**31 - 1
+_MOST_EXPERTS = 2**24
+
+
+def _weights(w: str) -> str:
+    tensors = f"Tensor {w}, Tensor? {w}_scales, Tensor? {w}_zeros, Tensor? {w}_global_scales"
+    return f"{tensors}, str? {w}_element, int[]? {w}_blocks"
+
+
+_EXPERTS = (
+    f"{_weights('w1')}, {_weights('w2')}, Tensor? b1, Tensor? b2, {_ACTIVATION}, bool weight_on_input, {_ID_OPTIONS}"
+)
+
+
+def spread_weights(w: Tensor | QuantizedWeight) -> tuple[Any, ...]:
+    if isinstance(w, Tensor):
+        return w, None, None, None, None, None
+    blocks = (w.parts, w.block_rows, w.block_columns, w.row_offset, w.column_offset, int(w.transposed))
+    return w.data, w.scales, w.zeros, w.global_scales, w.element, blocks
+
+
+def spread_activation(a: str | Activation) -> tuple[Any, ...]:
+    if not isinstance(a, Activation):
+        return a, None
+    limits = (a.gate_limit, a.post_limit, a.up_limit)
+    return a.function, (float(a.gated), a.alpha, a.gate_beta, *limits, a.up_beta, a.up_offset)
+
+
+def _size(tensor: Tensor, axis: int) -> int:
+    return tensor.shape[axis] if isinstance(tensor, Tensor) and axis < tensor.ndim else 0
+
+
+def _count(op: str, name: str, value: int, least: int = 0, most: int = _MOST_ROWS) -> int:
+    """Checks an argument that sizes an output, before that output is allocated."""
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"moesaic.{op}: {name} is of type {type(value).__name__}, expected an integer.")
+    if not least <= value <= most:
+        raise ValueError(f"moesaic.{op}: {name} is {value}, expected {least} to {most}.")
+    return value
+
+
+def _like_x(x: Tensor, *_: Any) -> tuple[Tensor]:
+    return (torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape),)
+
+
+def _route_outputs(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
+    ids, _, shared, _ = options[-4:]
+    _count("route", "top_k", top_k, least=1, most=_size(logits if ids is None else ids, 1))
+    shape = (_size(logits, 0), top_k + _count("route", "shared", shared, most=_MOST_EXPERTS))
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+def weights_shape(data: Tensor, element: str | None, blocks: list[int] | None) -> tuple[int, int]:
+    """The shape of the matrices that spread weights stand for."""
+    rows, columns = _size(data, 1), _size(data, 2) * (2 if element in ("fp4", "int4") else 1)
+    return (columns, rows) if blocks and blocks[-1] else (rows, columns)
+
+
+def _permute_outputs(
+    x: Tensor | None, ids: Tensor, experts: int, weights: Tensor | None, scales: Tensor | None, pad_to: int, *_: Any
+) -> tuple[Tensor, ...]:
+    _count("permute", "num_experts", experts, most=_MOST_EXPERTS)
+    _count("permute", "pad_to", pad_to, least=1)
+    slots = ids.numel()
+    # permuted_rows() of the C++ interface, which cannot take the symbolic sizes of torch.compile.
+    rows = slots if pad_to == 1 else (slots + torch.sym_min(slots, experts) * (pad_to - 1)) // pad_to * pad_to
+    if rows > _MOST_ROWS:
+        raise ValueError(f"moesaic.permute: ids and pad_to need {rows} rows, expected at most {_MOST_ROWS}.")
+    return (
+        ids.new_empty(0) if x is None else x.new_empty((rows, _size(x, 1))),
+        ids.new_empty(0) if weights is None else weights.new_empty(rows),
+        ids.new_empty(0) if scales is None else scales.new_empty((rows, _size(scales, 1))),
+        ids.new_empty(ids.shape, dtype=torch.int32),
+        ids.new_empty(experts, dtype=torch.int32),
+        ids.new_empty(experts + 1, dtype=torch.int32),
+    )
+
+
+def _unpermute_outputs(rows: Tensor, row_map: Tensor, *_: Any) -> tuple[Tensor]:
+    return (rows.new_empty((_size(row_map, 0), _size(rows, 1))),)
+
+
+def _grouped_gemm_outputs(a: Tensor, b: Tensor, *options: Any) -> tuple[Tensor]:
+    return (a.new_empty((_size(a, 0), weights_shape(b, options[3], options[4])[1])),)
+
+
+def _activate_outputs(p: Tensor, name: str, constants: list[float] | None, *_: Any) -> tuple[Tensor]:
+    gated = constants[0] if constants else _native.named_activation(name)[1]
+    return (p.new_empty((_size(p, 0), _size(p, 1) // (2 if gated else 1))),)
+
+
+route = Operator("route", f"Tensor logits, {_ROUTING}", 2, _route_outputs)
+experts = Operator("experts", f"Tensor x, Tensor weights, Tensor ids, {_EXPERTS}", 1, _like_x)
+moe = Operator(
+    "moe", f"Tensor x, Tensor? logits, Tensor? router, Tensor? router_bias, {_ROUTING}, {_EXPERTS}", 1, _like_x
+)
+permute = Operator(
+    "permute",
+    f"Tensor? x, Tensor ids, int num_experts, Tensor? weights, Tensor? scales, int pad_to, {_ID_OPTIONS}",
+    6,
+    _permute_outputs,
+)
+unpermute = Operator(
+    "unpermute", "Tensor rows, Tensor row_map, Tensor? weights, Tensor? identity", 1, _unpermute_outputs
+)
+grouped_gemm = Operator(
+    "grouped_gemm", f"Tensor a, {_weights('b')}, Tensor? counts, Tensor? offs, Tensor? bias", 1, _grouped_gemm_outputs
+)
+activate = Operator("activate", f"Tensor p, {_ACTIVATION}", 1, _activate_outputs)
+
+
+def _no_backward(ctx: Any, *gradients: Tensor) -> None:
+    raise NotImplementedError("moesaic has no backward pass.")
+
+
+for _operator in (route, experts, moe, permute, unpermute, grouped_gemm, activate):
+    torch.library.register_autograd(_operator.registered, _no_backward)
