@@ -74,7 +74,7 @@ class Checker {
 
  private:
   struct Extent {
-    const char* name;
+    std::string name;
     const Tensor* tensor;
     const char* begin;
     const char* end;
