@@ -55,29 +55,42 @@ struct CombineTerms {
   }
 };
 
-// One thread writes the 16 bytes of out[token] that start at element `column`, given has_vectors(step). Rows are read
-// through L2, kInFlight at a time, so other blocks of this kernel may have written them. kInFlight does not change the
-// bits. The row map and the weights may lie in shared memory.
-template <class Element, int kInFlight = 8>
-__device__ __forceinline__ void combine_vector(const Combine& step, int64_t token, int64_t column) {
-  float sums[kVectorSize<Element>] = {};
+// One thread writes the 16 bytes of out[token] that start at element `column`, given has_vectors(step), and
+// kVectors - 1 more at intervals of `spacing` as far as the row goes. Rows are read through L2, kInFlight at a time, so
+// other blocks of this kernel may have written them. The row map and the weights may lie in shared memory. Neither
+// template argument changes the bits.
+template <class Element, int kInFlight = 8, int kVectors = 1>
+__device__ __forceinline__ void combine_vector(const Combine& step, int64_t token, int64_t column, int spacing = 0) {
+  const auto exists = [&](int v) { return v == 0 || column + v * spacing < step.out.columns; };
+  float sums[kVectors][kVectorSize<Element>] = {};
 #pragma unroll 1
   for (int choice = 0; choice < step.row_map.columns; choice += kInFlight) {
     const CombineTerms<Element, kInFlight> terms(step, token, choice, column);
-    uint4 vectors[kInFlight];
+    uint4 vectors[kInFlight][kVectors] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      vectors[i] = terms.sources[i] ? __ldcg(reinterpret_cast<const uint4*>(terms.sources[i])) : uint4{};
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        if (terms.sources[i] == nullptr || !exists(v)) continue;
+        vectors[i][v] = __ldcg(reinterpret_cast<const uint4*>(terms.sources[i] + v * spacing));
+      }
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      float values[kVectorSize<Element>];
-      unpack<Element>(vectors[i], values);
 #pragma unroll
-      for (int j = 0; j < kVectorSize<Element>; ++j) sums[j] = fmaf(terms.factors[i], values[j], sums[j]);
+      for (int v = 0; v < kVectors; ++v) {
+        float values[kVectorSize<Element>];
+        unpack<Element>(vectors[i][v], values);
+#pragma unroll
+        for (int j = 0; j < kVectorSize<Element>; ++j) sums[v][j] = fmaf(terms.factors[i], values[j], sums[v][j]);
+      }
     }
   }
-  *reinterpret_cast<uint4*>(step.out.row<Element>(token) + column) = pack<Element>(sums);
+  Element* out = step.out.row<Element>(token) + column;
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    if (exists(v)) *reinterpret_cast<uint4*>(out + v * spacing) = pack<Element>(sums[v]);
+  }
 }
 
 }  // namespace moesaic::cuda

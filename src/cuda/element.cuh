@@ -12,6 +12,11 @@ inline constexpr int kVectorBytes = 16;
 template <class Element>
 inline constexpr int kVectorSize = kVectorBytes / sizeof(Element);
 
+template <class Element>
+inline constexpr DType kDTypeOf = std::is_same_v<Element, float>    ? DType::kFloat32
+                                  : std::is_same_v<Element, __half> ? DType::kFloat16
+                                                                    : DType::kBFloat16;
+
 // Calls `function` with a value of the type that `dtype` names: fp32, bf16 or fp16.
 template <class Function>
 void with_element(DType dtype, Function&& function) {
@@ -65,6 +70,51 @@ __device__ __forceinline__ void unpack(uint4 vector, float (&values)[kVectorSize
       values[2 * i] = pair.x;
       values[2 * i + 1] = pair.y;
     }
+  }
+}
+
+// Writes the first `count` values to a row from `column` on: as one vector if they are all and lie so, else one by one.
+template <class Element>
+__device__ __forceinline__ void store_run(const Matrix& out, int64_t row, int64_t column,
+                                          const float (&values)[kVectorSize<Element>], int count) {
+  Element* first = out.row<Element>(row) + column * out.column_stride;
+  if (count >= kVectorSize<Element> && out.column_stride == 1 &&
+      reinterpret_cast<uintptr_t>(first) % kVectorBytes == 0) {
+    __stcg(reinterpret_cast<uint4*>(first), pack<Element>(values));
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kVectorSize<Element>; ++i, first += out.column_stride) {
+    if (i < count) *first = static_cast<Element>(values[i]);
+  }
+}
+
+// Reads floats that start at a multiple of 16 bytes.
+template <int kCount>
+__device__ __forceinline__ void load_floats(const float* source, float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const float4 quad = *reinterpret_cast<const float4*>(source + i);
+    values[i] = quad.x;
+    values[i + 1] = quad.y;
+    values[i + 2] = quad.z;
+    values[i + 3] = quad.w;
+  }
+}
+
+// Parts two runs in which gate and up values alternate.
+template <int kCount>
+__device__ __forceinline__ void deinterleave(float (&first)[kCount], float (&second)[kCount]) {
+  float both[2 * kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    both[i] = first[i];
+    both[kCount + i] = second[i];
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    first[i] = both[2 * i];
+    second[i] = both[2 * i + 1];
   }
 }
 

@@ -49,6 +49,12 @@ const DeviceFacts& device_facts(int device) {
   return device >= 0 && device < static_cast<int>(devices.size()) ? devices[device] : kAbsent;
 }
 
+dim3 blocks_for(int64_t items, int64_t per_block) {
+  const int64_t blocks = ceil_div(items, per_block);
+  if (blocks > INT32_MAX) throw std::invalid_argument("moesaic: these sizes need more than 2^31 CUDA blocks.");
+  return {static_cast<unsigned>(blocks)};
+}
+
 void launch_kernel(const Run& run, const void* kernel, const Grid& grid, void** arguments) {
   if (run.dry() || grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
   if (grid.shared_bytes > 32 * 1024) allow_large_shared_memory(kernel, run.device());

@@ -29,6 +29,9 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
+// A grid with a block for every `per_block` items. Throws if one launch cannot have that many.
+dim3 blocks_for(int64_t items, int64_t per_block = 1);
+
 void launch_kernel(const Run& run, const void* kernel, const Grid& grid, void** arguments);
 
 // Does nothing in a dry run or for an empty grid.

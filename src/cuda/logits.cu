@@ -1,0 +1,126 @@
+// The router's product. There are few experts, so a small batch can fill the GPU only by splitting the depth, and a
+// token's logits must not depend on that. The depth is therefore always cut into the same segments, whose sums are
+// added in order: by the one block that makes them all, or by a second launch after each has had a block of its own.
+#include "cuda/operands.cuh"
+#include "cuda/portable.h"
+
+namespace moesaic::cuda {
+namespace {
+
+constexpr int kMostSegments = 8;
+constexpr int kSegmentUnit = 128;  // a multiple of every tile's depth
+constexpr int kAddingThreads = 128;
+
+struct Plan {
+  int segment = 0;
+  int segments = 0;
+  int expert_tiles = 0;
+  bool chunked_router = false;
+  bool chunked_x = false;
+  float* partials = nullptr;  // [segments, T, E], if each segment has its own block
+};
+
+__device__ __forceinline__ float with_bias(const Logits& step, int64_t expert, float sum) {
+  return step.bias ? sum + step.bias.at(0, expert) : sum;
+}
+
+template <class Tile>
+using Router = PlainOperand<Tile, Tile::kLeft, false>;
+template <class Tile>
+using Tokens = PlainOperand<Tile, Tile::kRight, false>;
+
+template <class Tile>
+__global__ void __launch_bounds__(Tile::kThreads)
+    multiply_segments(const __grid_constant__ Logits step, const Plan plan) {
+  extern __shared__ __align__(128) char stages[];
+  __shared__ int32_t experts[Tile::kLeft];
+  __shared__ int32_t tokens[Tile::kRight];
+  const int thread = static_cast<int>(threadIdx.x);
+  const int first_expert = static_cast<int>(blockIdx.x % plan.expert_tiles) * Tile::kLeft;
+  const int first_token = static_cast<int>(blockIdx.x / plan.expert_tiles) * Tile::kRight;
+  const int token_count = min(static_cast<int>(step.out.rows) - first_token, Tile::kRight);
+  if (thread < Tile::kLeft) experts[thread] = thread < step.out.columns - first_expert ? first_expert + thread : -1;
+  if (thread < Tile::kRight) tokens[thread] = thread < token_count ? first_token + thread : -1;
+  __syncthreads();
+  Router<Tile> router(step.router, experts, plan.chunked_router);
+  Tokens<Tile> x(step.x, tokens, plan.chunked_x);
+  const int begin = static_cast<int>(blockIdx.y) * plan.segment;
+  const int depth = static_cast<int>(step.x.columns);
+  const int end = plan.partials != nullptr ? begin + min(plan.segment, depth - begin) : depth;
+  await_previous_kernel();
+
+  Sums<Tile> total;
+  Sums<Tile> sums;
+  int segment_end = begin + plan.segment;
+  multiply(router, x, token_count, begin, end, stages, sums, [&](int reached) {
+    if (reached != segment_end && reached < end) return;
+    sums.move_to(total);
+    segment_end += plan.segment;
+  });
+  auto* shared = reinterpret_cast<float*>(stages);
+  total.share(shared);
+
+  const int index = thread % Tile::kLeft;
+  const int expert = experts[index];
+  if (expert < 0) return;
+  const int64_t columns = step.out.columns;
+  float* out = plan.partials != nullptr ? plan.partials + blockIdx.y * step.out.rows * columns : step.out.row<float>(0);
+  const float bias = plan.partials != nullptr ? 0.F : with_bias(step, expert, 0);
+#pragma unroll 4
+  for (int i = thread / Tile::kLeft; i < token_count; i += Tile::kThreads / Tile::kLeft) {
+    out[(first_token + i) * columns + expert] = shared[i * Sums<Tile>::kSharedStride + index] + bias;
+  }
+}
+
+__global__ void __launch_bounds__(kAddingThreads) add_segments(const __grid_constant__ Logits step, const Plan plan) {
+  const int64_t size = step.out.rows * step.out.columns;
+  const int64_t index = int64_t{blockIdx.x} * kAddingThreads + threadIdx.x;
+  const int64_t expert = index % step.out.columns;
+  await_previous_kernel();
+  if (index >= size) return;
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kMostSegments; ++i) sum += i < plan.segments ? plan.partials[i * size + index] : 0.F;
+  step.out.row<float>(0)[index] = with_bias(step, expert, sum);
+}
+
+template <class Tile>
+int64_t tiles_of(const Logits& step) {
+  return ceil_div(step.out.columns, Tile::kLeft) * ceil_div(step.out.rows, Tile::kRight);
+}
+
+template <class Tile>
+void launch_logits(Run& run, const Logits& step, Plan plan, bool split) {
+  plan.expert_tiles = static_cast<int>(ceil_div(step.out.columns, Tile::kLeft));
+  plan.chunked_router = has_chunks<typename Tile::Element>(step.router, false);
+  plan.chunked_x = has_chunks<typename Tile::Element>(step.x, false);
+  const int64_t size = step.out.rows * step.out.columns;
+  Grid grid{blocks_for(tiles_of<Tile>(step)), Tile::kThreads,
+            product_shared_bytes<Tile, Router<Tile>, Tokens<Tile>>(split ? plan.segment : step.x.columns)};
+  if (split) {
+    plan.partials = run.take<float>(plan.segments * size);
+    grid.blocks.y = plan.segments;
+  }
+  launch(run, multiply_segments<Tile>, grid, step, plan);
+  if (split) launch(run, add_segments, {blocks_for(size, kAddingThreads), kAddingThreads}, step, plan);
+}
+
+}  // namespace
+
+void Portable::logits(Run& run, const Logits& step) const {
+  Plan plan;
+  plan.segment =
+      static_cast<int>(round_up(ceil_div(std::max<int64_t>(step.x.columns, 1), kMostSegments), kSegmentUnit));
+  plan.segments = static_cast<int>(ceil_div(step.x.columns, plan.segment));
+  const int multiprocessors = device_facts(run.device()).multiprocessors;
+  with_element(step.x.dtype == step.router.dtype ? step.x.dtype : DType::kFloat32, [&]<class Element>(Element) {
+    if (tiles_of<NarrowTile<Element>>(step) * plan.segments <= 2 * multiprocessors) {
+      launch_logits<NarrowTile<Element>>(run, step, plan, plan.segments > 1);
+    } else {
+      const bool split = plan.segments > 1 && 2 * tiles_of<MediumTile<Element>>(step) < multiprocessors;
+      launch_logits<MediumTile<Element>>(run, step, plan, split);
+    }
+  });
+}
+
+}  // namespace moesaic::cuda

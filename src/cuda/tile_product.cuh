@@ -1,0 +1,263 @@
+// The main loop of every product in the portable back end: one block sums left * right^T over a range of depths.
+//
+//   left operand  --cp.async--+
+//                             +--> ring of stages in shared memory --ldmatrix, mma.sync--> fp32 sums in registers
+//   right operand --cp.async--+
+//
+// The block meets at one barrier for each stage. fp32 operands take plain fused multiply-adds in place of mma.sync.
+// Every tile shape adds a sum's terms in the same order, so the shape never changes the bits.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/element.cuh"
+#include "cuda/launch.cuh"
+
+namespace moesaic::cuda {
+
+// kLeft x kRight sums, shared by kLeftWarps x kRightWarps warps. A stage is kDepthBytes deep.
+template <class ElementType, int kLeftSize, int kRightSize, int kDepthBytes, int kLeftWarpCount, int kStageCount>
+struct Tile {
+  using Element = ElementType;
+  static constexpr int kLeft = kLeftSize;
+  static constexpr int kRight = kRightSize;
+  static constexpr int kDepth = kDepthBytes / sizeof(Element);
+  static constexpr int kStages = kStageCount;
+  static constexpr int kThreads = 128;
+  static constexpr int kLeftWarps = kLeftWarpCount;
+  static constexpr int kRightWarps = kThreads / kWarpSize / kLeftWarps;
+};
+
+// From few right rows, where only the left operand's bandwidth counts, to many.
+template <class Element>
+using NarrowTile = Tile<Element, 64, 16, 256, 4, 4>;
+template <class Element>
+using MediumTile = Tile<Element, 128, 64, 128, 2, 3>;
+template <class Element>
+using WideTile = Tile<Element, 128, 128, 128, 2, 3>;
+
+// One stage of an operand of kRows rows, as lines of 16-byte chunks. A line is a row, or a depth if kTransposed. Chunks
+// are swizzled, so that the same chunk of eight lines covers all the banks.
+template <class Tile, int kRowCount, bool kIsTransposed>
+struct Panel {
+  using Element = typename Tile::Element;
+  static constexpr int kRows = kRowCount;
+  static constexpr bool kTransposed = kIsTransposed;
+  static constexpr int kLines = kTransposed ? Tile::kDepth : kRows;
+  static constexpr int kLineSize = kTransposed ? kRows : Tile::kDepth;
+  static constexpr int kLineBytes = kLineSize * sizeof(Element);
+  static constexpr int kChunks = kLineBytes / kVectorBytes;
+  static constexpr int kBytes = kLines * kLineBytes;
+  static_assert(kChunks % 8 == 0);
+
+  static __device__ __forceinline__ unsigned chunk_offset(unsigned line, unsigned chunk) {
+    return line * kLineBytes + (chunk ^ line % 8) * kVectorBytes;
+  }
+  static __device__ __forceinline__ unsigned element_offset(unsigned line, unsigned index) {
+    return chunk_offset(line, index / kVectorSize<Element>) + index % kVectorSize<Element> * sizeof(Element);
+  }
+};
+
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to copy 16 aligned bytes, or zeros if not `exists`. Does nothing if not `wanted`.
+__device__ __forceinline__ void copy_chunk(unsigned shared, const void* global, bool wanted, bool exists) {
+  asm volatile(
+      "{ .reg .pred wanted, absent; setp.ne.b32 wanted, %2, 0; setp.eq.b32 absent, %3, 0;"
+      "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(shared),
+      "l"(global), "r"(static_cast<int>(wanted)), "r"(static_cast<int>(exists))
+      : "memory");
+}
+
+// A tile's sums, in the layout of mma.m16n8k16: lane 4 * g + t has the left rows g and g + 8 and the right rows 2 * t
+// and 2 * t + 1 of each piece of 16 x 8.
+template <class Tile>
+class Sums {
+ public:
+  // How share() lays them out: a line for each right row, padded to keep the stores off each other's banks.
+  static constexpr int kSharedStride = Tile::kLeft + 4;
+  static constexpr int kSharedBytes = Tile::kRight * kSharedStride * sizeof(float);
+
+  // Adds the product of one stage, unless all of this warp's right rows lie past `right_rows`.
+  template <class Left, class Right>
+  __device__ __forceinline__ void add_stage(const char* left, const char* right, int right_rows) {
+    if (Tile::kRightWarps > 1 && first_right() >= right_rows) return;
+    if constexpr (std::is_same_v<typename Tile::Element, float>) {
+      add_floats<Left, Right>(left, right);
+    } else {
+      add_halves<Left, Right>(shared_address(left), shared_address(right));
+    }
+  }
+
+  // Adds these sums to `total`, and starts again from zero.
+  __device__ __forceinline__ void move_to(Sums& total) {
+    for_each([&](int i, int j, int r) {
+      total.sums_[i][j][r] += sums_[i][j][r];
+      sums_[i][j][r] = 0;
+    });
+  }
+
+  // Writes the sums over the stages, between two barriers.
+  __device__ __forceinline__ void share(float* shared) const {
+    __syncthreads();
+    float* corner = shared + (first_right() + lane() % 4 * 2) * kSharedStride + first_left() + lane() / 4;
+    for_each(
+        [&](int i, int j, int r) { corner[(8 * j + r % 2) * kSharedStride + 16 * i + r / 2 * 8] = sums_[i][j][r]; });
+    __syncthreads();
+  }
+
+ private:
+  static constexpr int kLeftPieces = Tile::kLeft / Tile::kLeftWarps / 16;
+  static constexpr int kRightPieces = Tile::kRight / Tile::kRightWarps / 8;
+
+  static __device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarpSize; }
+  static __device__ __forceinline__ unsigned first_left() {
+    return threadIdx.x / kWarpSize % Tile::kLeftWarps * kLeftPieces * 16;
+  }
+  static __device__ __forceinline__ int first_right() {
+    return Tile::kRightWarps == 1 ? 0 : threadIdx.x / kWarpSize / Tile::kLeftWarps * kRightPieces * 8;
+  }
+
+  template <class Visit>
+  static __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+    for (int n = 0; n < kLeftPieces * kRightPieces * 4; ++n) visit(n / 4 / kRightPieces, n / 4 % kRightPieces, n % 4);
+  }
+
+  // Loads square `square` of 16 rows from `first_row` on, at depth 16 * `slice`. This lane names a row of the quarter
+  // that lies in `row_half` and `depth_half`.
+  template <class Panel>
+  static __device__ __forceinline__ void load_square(uint32_t (&r)[4], unsigned panel, unsigned first_row, int square,
+                                                     int slice, unsigned row_half, unsigned depth_half) {
+    if constexpr (Panel::kTransposed) {
+      const unsigned offset = Panel::chunk_offset(8 * depth_half + lane() % 8, first_row / 8 + 2 * square + row_half);
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                   : "r"(panel + offset + 16 * slice * Panel::kLineBytes)
+                   : "memory");
+    } else {
+      const unsigned offset = Panel::chunk_offset(first_row + 8 * row_half + lane() % 8, 2 * slice + depth_half);
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                   : "r"(panel + offset + 16 * square * Panel::kLineBytes)
+                   : "memory");
+    }
+  }
+
+  static __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define MOESAIC_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (std::is_same_v<typename Tile::Element, __half>) {
+      MOESAIC_MMA("f16");
+    } else {
+      MOESAIC_MMA("bf16");
+    }
+#undef MOESAIC_MMA
+  }
+
+  template <class Left, class Right>
+  __device__ __forceinline__ void add_halves(unsigned left, unsigned right) {
+    const unsigned odd_quarter = lane() / 8 % 2;
+    const unsigned late_quarter = lane() / 16;
+#pragma unroll
+    for (int slice = 0; slice < Tile::kDepth / 16; ++slice) {
+      uint32_t a[kLeftPieces][4];
+#pragma unroll
+      for (int i = 0; i < kLeftPieces; ++i)
+        load_square<Left>(a[i], left, first_left(), i, slice, odd_quarter, late_quarter);
+#pragma unroll
+      for (int j = 0; j < kRightPieces / 2; ++j) {
+        uint32_t b[4];
+        load_square<Right>(b, right, first_right(), j, slice, late_quarter, odd_quarter);
+#pragma unroll
+        for (int i = 0; i < kLeftPieces; ++i) {
+          mma(sums_[i][2 * j], a[i], b[0], b[1]);
+          mma(sums_[i][2 * j + 1], a[i], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  // Four depths of one row.
+  template <class Panel>
+  static __device__ __forceinline__ float4 load_quad(const char* panel, unsigned row, unsigned quad) {
+    if constexpr (Panel::kTransposed) {
+      const auto at = [&](int i) {
+        return *reinterpret_cast<const float*>(panel + Panel::element_offset(4 * quad + i, row));
+      };
+      return {at(0), at(1), at(2), at(3)};
+    } else {
+      return *reinterpret_cast<const float4*>(panel + Panel::chunk_offset(row, quad));
+    }
+  }
+
+  template <class Left, class Right>
+  __device__ __forceinline__ void add_floats(const char* left, const char* right) {
+#pragma unroll 2
+    for (int quad = 0; quad < Tile::kDepth / 4; ++quad) {
+      float4 a[2 * kLeftPieces];
+#pragma unroll
+      for (int i = 0; i < 2 * kLeftPieces; ++i) a[i] = load_quad<Left>(left, first_left() + 8 * i + lane() / 4, quad);
+#pragma unroll
+      for (int j = 0; j < 2 * kRightPieces; ++j) {
+        const float4 b = load_quad<Right>(right, first_right() + j / 2 * 8 + lane() % 4 * 2 + j % 2, quad);
+#pragma unroll
+        for (int i = 0; i < 2 * kLeftPieces; ++i) {
+          float& sum = sums_[i / 2][j / 2][i % 2 * 2 + j % 2];
+          sum = fmaf(a[i].w, b.w, fmaf(a[i].z, b.z, fmaf(a[i].y, b.y, fmaf(a[i].x, b.x, sum))));
+        }
+      }
+    }
+  }
+
+  float sums_[kLeftPieces][kRightPieces][4] = {};
+};
+
+// The shared memory for a product of this depth and for its sums. A shallow product leaves room for more blocks.
+template <class Tile, class Left, class Right>
+size_t product_shared_bytes(int64_t depth) {
+  const int64_t stages = std::min<int64_t>(ceil_div(depth, Tile::kDepth), Tile::kStages);
+  return std::max<size_t>(Left::kScratchBytes + stages * (Left::kStageBytes + Right::kStageBytes),
+                          Sums<Tile>::kSharedBytes);
+}
+
+// Adds the depths from `begin` to `end` to `sums`, and calls after_stage(the depth reached) as it goes. See
+// cuda/operands.cuh for what an operand provides.
+template <class Tile, class Left, class Right, class AfterStage>
+__device__ __forceinline__ void multiply(Left& left, Right& right, int right_rows, int begin, int end, char* shared,
+                                         Sums<Tile>& sums, AfterStage after_stage) {
+  constexpr int kAhead = Tile::kStages - 1;
+  constexpr int kStageBytes = Left::kStageBytes + Right::kStageBytes;
+  char* const ring = shared + Left::kScratchBytes;
+  const int steps = static_cast<int>(ceil_div(static_cast<unsigned>(end - begin), Tile::kDepth));
+  int to_fill = 0;
+#pragma unroll 1
+  for (int step = -kAhead; step < steps; ++step) {
+    const int to_use = to_fill == kAhead * kStageBytes ? 0 : to_fill + kStageBytes;
+    const int depth = begin + step * Tile::kDepth;
+    const char* left_panel = nullptr;
+    if (step >= 0) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(kAhead - 1) : "memory");
+      left_panel = left.finish(ring + to_use, shared, depth, end);
+      __syncthreads();
+    }
+    if (step + kAhead < steps) {
+      left.start(ring + to_fill, depth + kAhead * Tile::kDepth, end);
+      right.start(ring + to_fill + Left::kStageBytes, depth + kAhead * Tile::kDepth, end);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    if (step >= 0) {
+      sums.template add_stage<typename Left::Layout, typename Right::Layout>(
+          left_panel, ring + to_use + Left::kStageBytes, right_rows);
+      after_stage(depth + Tile::kDepth);
+    }
+    to_fill = to_use;
+  }
+}
+
+}  // namespace moesaic::cuda
