@@ -6,10 +6,10 @@
 
 namespace moesaic {
 
-// Activates `gate` in place; `up` is read only if the activation is gated. Each run-time option is
-// tested once for all kCount values, so a plain SwiGLU pays little for the others.
+// The first factor, in place. Each run-time option is tested once for all kCount values, so a plain
+// SwiGLU pays little for the others.
 template <class V, int kCount>
-MOESAIC_INLINE void apply_activation(const Activation& a, V (&gate)[kCount], V (&up)[kCount]) {
+MOESAIC_INLINE void apply_to_gate(const Activation& a, V (&gate)[kCount]) {
   using Function = Activation::Function;
   using M = Math<V>;
   if (a.gate_limit != Activation::kNoLimit) {
@@ -30,8 +30,12 @@ MOESAIC_INLINE void apply_activation(const Activation& a, V (&gate)[kCount], V (
   if (a.post_limit != Activation::kNoLimit) {
     for (V& g : gate) g = M::at_most(g, a.post_limit);
   }
-  if (!a.gated) return;
+}
 
+// The second factor, in place.
+template <class V, int kCount>
+MOESAIC_INLINE void apply_to_up(const Activation& a, V (&up)[kCount]) {
+  using M = Math<V>;
   if (a.up_limit != Activation::kNoLimit) {
     for (V& u : up) u = M::at_least(M::at_most(u, a.up_limit), -a.up_limit);
   }
@@ -39,7 +43,16 @@ MOESAIC_INLINE void apply_activation(const Activation& a, V (&gate)[kCount], V (
     const V inverse(Math<float>::reciprocal(a.up_beta));
     for (V& u : up) u = V(a.up_beta) * hyperbolic_tangent(u * inverse);
   }
-  for (int i = 0; i < kCount; ++i) gate[i] = gate[i] * (up[i] + V(a.up_offset));
+  for (V& u : up) u = u + V(a.up_offset);
+}
+
+// Activates `gate` in place; `up` is used only if the activation is gated.
+template <class V, int kCount>
+MOESAIC_INLINE void apply_activation(const Activation& a, V (&gate)[kCount], V (&up)[kCount]) {
+  apply_to_gate(a, gate);
+  if (!a.gated) return;
+  apply_to_up(a, up);
+  for (int i = 0; i < kCount; ++i) gate[i] = gate[i] * up[i];
 }
 
 }  // namespace moesaic

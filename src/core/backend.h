@@ -4,8 +4,8 @@
 #include <span>
 #include <string_view>
 
+#include "core/backward_steps.h"
 #include "core/run.h"
-#include "core/steps.h"
 
 namespace moesaic {
 
@@ -28,6 +28,12 @@ class Backend {
   virtual void delimit(Run& run, const Delimit& step) const = 0;
   virtual void gemm(Run& run, const Gemm& step) const = 0;
 
+  virtual void weight_gradient(Run& run, const WeightGradient& /*step*/) const { no_backward(run); }
+  virtual void bias_gradient(Run& run, const BiasGradient& /*step*/) const { no_backward(run); }
+  virtual void activate_backward(Run& run, const ActivateBackward& /*step*/) const { no_backward(run); }
+  virtual void slot_dots(Run& run, const SlotDots& /*step*/) const { no_backward(run); }
+  virtual void route_backward(Run& run, const RouteBackward& /*step*/) const { no_backward(run); }
+
   // The two below are where a back end fuses steps.
   virtual void project(Run& run, const Gemm& up, const Gemm& down) const {
     gemm(run, up);
@@ -40,6 +46,9 @@ class Backend {
     project(run, layer.up, layer.down);
     combine(run, layer.combine);
   }
+
+ private:
+  void no_backward(const Run& run) const { run.fail("the back end ", name(), " has no backward pass."); }
 };
 
 // Best first.

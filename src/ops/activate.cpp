@@ -24,13 +24,9 @@ constexpr std::pair<std::string_view, Activation> kNamedActivations[] = {
 };
 
 void run_activate(const Call& call, const ActivateArgs& args) {
-  const Checker& check = call.check;
-  check_activation(check, args.activation);
-  const Matrix in = check.input("p", args.p, kFloats, {{"M"}, {"N"}});
-  const int halves = args.activation.gated ? 2 : 1;
-  if (in.columns % halves != 0) check.fail("p has ", in.columns, " columns, expected an even number: gate and up.");
-  const Matrix out = check.output("out", args.out, in.dtype, {{"M", in.rows}, {"I", in.columns / halves}});
-  call.backend.activate(call.run, {in, args.activation, args.interleaved && args.activation.gated, out});
+  Activate step = check_activate(call.check, args.p, args.activation, args.interleaved);
+  step.out = call.check.output("out", args.out, step.in.dtype, {{"M", step.out.rows}, {"I", step.out.columns}});
+  call.backend.activate(call.run, step);
 }
 
 constexpr Operator<ActivateArgs> kActivate{"activate", [](const ActivateArgs& args) { return args.p.device; },
@@ -58,6 +54,14 @@ void check_activation(const Checker& check, const Activation& a) {
   expect("gate_limit", a.gate_limit, !std::isnan(a.gate_limit), "a number");
   expect("post_limit", a.post_limit, !std::isnan(a.post_limit), "a number");
   expect("up_limit", a.up_limit, a.up_limit >= 0, "0 or more");
+}
+
+Activate check_activate(const Checker& check, const Tensor& p, const Activation& activation, bool interleaved) {
+  check_activation(check, activation);
+  const Matrix in = check.input("p", p, kFloats, {{"M"}, {"N"}});
+  const int halves = activation.gated ? 2 : 1;
+  if (in.columns % halves != 0) check.fail("p has ", in.columns, " columns, expected an even number: gate and up.");
+  return {in, activation, interleaved && activation.gated, dense(nullptr, in.dtype, in.rows, in.columns / halves)};
 }
 
 size_t workspace_size(const ActivateArgs& args, const Context& context) {

@@ -14,6 +14,15 @@ ExpertIds check_id_options(const Checker& check, const IdOptions& options, int64
 
 void check_activation(const Checker& check, const Activation& activation);
 
+// `out` has its sizes only.
+Activate check_activate(const Checker& check, const Tensor& p, const Activation& activation, bool interleaved);
+
+// a * b[e], without its groups, bias and output.
+Gemm check_grouped_product(const Checker& check, const Tensor& a, Weights b);
+
+// Leaves `out` for the caller to fill in.
+Delimit check_group_sizes(const Checker& check, Run& run, const Tensor& counts, const Tensor& offs, int32_t experts);
+
 // A sort whose outputs are all in the workspace.
 Sort sort_in_workspace(const Checker& check, Run& run, const Matrix& ids, const ExpertIds& experts);
 
