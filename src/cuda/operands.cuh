@@ -5,8 +5,7 @@
 //   start(stage, depth, end)            begins to fill a stage; depths from `end` on are zero
 //   finish(stage, scratch, depth, end)  runs once this thread's copies have landed, and returns the finished panel
 //
-// `rows`, in shared memory, names the matrix row behind each row of the tile, or -1. Such a row may be left holding
-// anything, since it reaches only sums that are never stored.
+// `rows`, in shared memory, names the matrix row behind each row of the tile, or -1.
 #pragma once
 
 #include "cuda/tile_product.cuh"
@@ -61,7 +60,7 @@ class PlainOperand {
   static constexpr int kScratchBytes = 0;
 
   __device__ __forceinline__ PlainOperand(const Matrix& matrix, const int32_t* rows, bool chunked)
-      : matrix_(matrix), rows_(rows), chunked_(chunked) {
+      : matrix_(matrix), rows_(rows), chunked_(chunked), own_offset_(pinned(Layout::chunk_offset(line(0), chunk()))) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) own_rows_[i] = rows[kTransposed ? chunk() * kVectorSize<Element> : line(i)];
   }
@@ -101,11 +100,8 @@ class PlainOperand {
     for (int i = 0; i < kCopies; ++i) {
       const int32_t row = own_rows_[kTransposed ? 0 : i];
       const uint32_t source_line = kTransposed ? depth + line(i) : row;
-      // Lines that are a multiple of 8 apart have the same swizzle.
-      const int apart = i * kLinesAtOnce / 8 * 8;
-      const unsigned offset = Layout::chunk_offset(line(i) - apart, chunk()) + apart * Layout::kLineBytes;
-      copy_chunk(stage + offset, column + uint64_t{source_line} * line_bytes, row >= 0,
-                 (kTransposed ? line(i) : own_depth) < end - depth);
+      copy_async(stage + Layout::lines_on(own_offset_, i * kLinesAtOnce), column + uint64_t{source_line} * line_bytes,
+                 row >= 0 && (kTransposed ? line(i) : own_depth) < end - depth);
     }
   }
 
@@ -122,6 +118,7 @@ class PlainOperand {
   Matrix matrix_;
   const int32_t* rows_;
   bool chunked_;
+  unsigned own_offset_;
   int32_t own_rows_[kOwnRows];
 };
 

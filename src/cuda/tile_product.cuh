@@ -53,6 +53,10 @@ struct Panel {
   static __device__ __forceinline__ unsigned chunk_offset(unsigned line, unsigned chunk) {
     return line * kLineBytes + (chunk ^ line % 8) * kVectorBytes;
   }
+  // The offset of the same chunk, `lines` on. Adding `lines` must carry nothing within the low three bits of the line.
+  static __device__ __forceinline__ unsigned lines_on(unsigned offset, unsigned lines) {
+    return (offset ^ lines % 8 * kVectorBytes) + lines * kLineBytes;
+  }
   static __device__ __forceinline__ unsigned element_offset(unsigned line, unsigned index) {
     return chunk_offset(line, index / kVectorSize<Element>) + index % kVectorSize<Element> * sizeof(Element);
   }
@@ -62,14 +66,25 @@ __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts to copy 16 aligned bytes, or zeros if not `exists`. Does nothing if not `wanted`.
-__device__ __forceinline__ void copy_chunk(unsigned shared, const void* global, bool wanted, bool exists) {
-  asm volatile(
-      "{ .reg .pred wanted, absent; setp.ne.b32 wanted, %2, 0; setp.eq.b32 absent, %3, 0;"
-      "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(shared),
-      "l"(global), "r"(static_cast<int>(wanted)), "r"(static_cast<int>(exists))
-      : "memory");
+// Starts to copy kBytes aligned bytes, 8 or 16, or else zeros.
+template <int kBytes = kVectorBytes>
+__device__ __forceinline__ void copy_async(unsigned shared, const void* global, bool exists) {
+#define MOESAIC_COPY(cache)                                                      \
+  asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async." cache \
+               ".shared.global.L2::128B [%0], "                                  \
+               "[%1], %3, absent; }" ::"r"(shared),                              \
+               "l"(global), "r"(static_cast<int>(exists)), "n"(kBytes)           \
+               : "memory")
+  if constexpr (kBytes == kVectorBytes) {
+    MOESAIC_COPY("cg");
+  } else {
+    MOESAIC_COPY("ca");
+  }
+#undef MOESAIC_COPY
 }
+
+// Hides where a value came from, so that the compiler keeps it in a register and does not compute it again in a loop.
+__device__ __forceinline__ unsigned pinned(unsigned value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
 
 // A tile's sums, in the layout of mma.m16n8k16: lane 4 * g + t has the left rows g and g + 8 and the right rows 2 * t
 // and 2 * t + 1 of each piece of 16 x 8.
