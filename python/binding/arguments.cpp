@@ -67,6 +67,11 @@ std::size_t Arguments::find_name(const char* name, nb::handle given,
   refuse(name, problem);
 }
 
+void Arguments::read_optional(const char* name, std::int64_t& value) {
+  const nb::handle given = next();
+  if (!given.is_none() && !nb::try_cast(given, value)) refuse_type(name, given, "an integer of 64 bits or None");
+}
+
 void Arguments::read_tensor(const char* name, Tensor& value, bool opaque) {
   const nb::handle given = next();
   if (given.is_none()) return;
@@ -133,9 +138,9 @@ void Arguments::read(Activation& value) {
 }
 
 void Arguments::read(IdOptions& value) {
-  read("num_experts", value.num_experts);
+  read_optional("num_experts", value.num_experts);
   read("first_expert", value.first_expert);
-  read("identity_from", value.identity_from);
+  read_optional("identity_from", value.identity_from);
 }
 
 void Arguments::read(Experts& value) {
@@ -155,9 +160,9 @@ void Arguments::read(RouteOptions& value) {
   read("renormalize", value.renormalize);
   read("bias", value.bias);
   read("groups", value.groups);
-  read("top_groups", value.top_groups);
+  read_optional("top_groups", value.top_groups);
   read("scale", value.scale);
-  read("group_top", value.group_top);
+  read_optional("group_top", value.group_top);
   read("eps", value.eps);
   read("expert_scale", value.expert_scale);
   read("ids", value.ids);

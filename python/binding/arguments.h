@@ -12,7 +12,7 @@ namespace moesaic::binding {
 // Indexed by Activation::Function.
 inline constexpr std::array<std::string_view, 5> kFunctionNames = {"swish", "gelu", "gelu_tanh", "relu2", "situ"};
 
-// Each read() takes the next argument, or the next few for a struct. None leaves `value` as it is.
+// Each read() takes the next argument, or the next few for a struct. None stands for no tensor.
 class Arguments {
  public:
   Arguments(const char* op, const nb::tuple& values) : op_(op), values_(values) {}
@@ -34,12 +34,14 @@ class Arguments {
 
  private:
   nb::handle next() { return values_[position_++]; }
+  // None leaves the default in `value`.
+  void read_optional(const char* name, std::int64_t& value);
   void read_tensor(const char* name, Tensor& value, bool opaque);
 
   template <class Value>
   void read_scalar(const char* name, Value& value, const char* expected) {
     const nb::handle given = next();
-    if (!given.is_none() && !nb::try_cast(given, value)) refuse_type(name, given, expected);
+    if (!nb::try_cast(given, value)) refuse_type(name, given, expected);
   }
 
   template <std::size_t kCount>

@@ -5,9 +5,7 @@ allocated before C++ has checked the inputs, so the functions here must put up w
 not asked for is empty.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +13,7 @@ from torch import Tensor
 from moesaic import _native
 from moesaic._dispatch import Operator
 from moesaic.activation import Activation
-
-if TYPE_CHECKING:
-    from moesaic.quantized import QuantizedWeight
+from moesaic.quantized import QuantizedWeight
 
 _ACTIVATION = "str activation, float[]? activation_constants, bool interleaved"
 _ID_OPTIONS = "int? total_experts, int first_expert, int? identity_from"
@@ -40,7 +36,7 @@ _EXPERTS = (
 
 
 def spread_weights(w: Tensor | QuantizedWeight) -> tuple[Any, ...]:
-    if isinstance(w, Tensor):
+    if not isinstance(w, QuantizedWeight):
         return w, None, None, None, None, None
     blocks = (w.parts, w.block_rows, w.block_columns, w.row_offset, w.column_offset, int(w.transposed))
     return w.data, w.scales, w.zeros, w.global_scales, w.element, blocks

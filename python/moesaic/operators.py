@@ -1,7 +1,7 @@
 """The operators. T tokens, H hidden size, I intermediate size, E experts, k experts per token."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ from moesaic import _ops
 from moesaic._dispatch import copy_to
 from moesaic._ops import spread_activation, spread_weights
 from moesaic.activation import Activation
+from moesaic.quantized import QuantizedWeight
 
-if TYPE_CHECKING:
-    from moesaic.quantized import QuantizedWeight
-
-Weights: TypeAlias = "Tensor | QuantizedWeight"
+Weights = Tensor | QuantizedWeight
 AnyActivation = str | Activation | Callable[[Tensor], Tensor]
 
 _IDENTITY_ROW = -3

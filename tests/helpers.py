@@ -1,0 +1,126 @@
+"""Inputs and comparisons. Inputs are made on the CPU, where the reference runs, and moved for the product."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+import moesaic
+from moesaic import reference
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+ACTIVATIONS = [*reference.GATED_ACTIVATIONS, *reference.UNGATED_ACTIVATIONS]
+CUSTOM_ACTIVATION = moesaic.Activation(
+    "situ", gate_beta=2, gate_limit=1.5, post_limit=0.75, up_limit=1.25, up_beta=3, up_offset=0.5
+)
+
+
+def name_of(value):
+    """A test's id."""
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else None
+
+
+def to(device, value):
+    """Moves tensors with their strides, their alignment and the memory around them."""
+    if isinstance(value, dict):
+        return {name: to(device, item) for name, item in value.items()}
+    if isinstance(value, moesaic.QuantizedWeight):
+        return value.to(device)
+    if not isinstance(value, Tensor) or value.device.type == device.type:
+        return value
+    memory = value.new_empty(0).set_(value.untyped_storage()).to(device)
+    return memory.as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def widened(inputs):
+    """The inputs of the float64 truth."""
+    return {name: v.double() if isinstance(v, Tensor) and v.is_floating_point() else v for name, v in inputs.items()}
+
+
+def integers(*shape, dtype=torch.bfloat16, limit=1):
+    return torch.randint(-limit, limit + 1, shape).to(dtype)
+
+
+def laid_out(tensor, layout):
+    """The same values in other strides. NaN, or the largest integer, fills the memory around and between them."""
+    if layout == "dense":
+        return tensor
+    if layout == "transposed":
+        return tensor.mT.contiguous().mT if tensor.ndim > 1 else tensor
+    before, step, after = {"padded": (8, 1, 8), "unaligned": (1, 1, 2), "strided": (0, 2, 0)}[layout]
+    filler = torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
+    end = before + step * tensor.shape[-1]
+    return torch.full((*tensor.shape[:-1], end + after), filler, dtype=tensor.dtype)[..., before:end:step].copy_(tensor)
+
+
+LAYOUTS = ["dense", "transposed", "padded", "unaligned", "strided"]
+
+
+def is_gated(activation):
+    return activation.gated if isinstance(activation, moesaic.Activation) else activation not in ACTIVATIONS[-4:]
+
+
+def make_layer(tokens, hidden, intermediate, experts, dtype=torch.bfloat16, activation="swiglu", biases=False):
+    """x and the experts' weights, scaled so that every intermediate value is about 1."""
+    outputs = intermediate * (2 if is_gated(activation) else 1)
+    inputs = {
+        "x": torch.randn(tokens, hidden),
+        "w1": torch.randn(experts, outputs, hidden) / max(hidden, 1) ** 0.5,
+        "w2": torch.randn(experts, hidden, intermediate) / max(intermediate, 1) ** 0.5,
+    }
+    if biases:
+        inputs |= {"b1": torch.randn(experts, outputs) / 2, "b2": torch.randn(experts, hidden) / 2}
+    return {name: tensor.to(dtype) for name, tensor in inputs.items()} | {"activation": activation}
+
+
+def make_moe(tokens, hidden, intermediate, experts, top_k, **options):
+    inputs = make_layer(tokens, hidden, intermediate, experts, **options)
+    return inputs | {"logits": torch.randn(tokens, experts), "top_k": top_k}
+
+
+def make_experts(tokens, hidden, intermediate, experts, top_k, **options):
+    """Ids may repeat within a token."""
+    inputs = make_layer(tokens, hidden, intermediate, experts, **options)
+    return inputs | {"weights": torch.rand(tokens, top_k) + 0.1, "ids": torch.randint(experts, (tokens, top_k))}
+
+
+def assert_within_bound(actual, exact, plain, *, typical=0.0, dtype=None, name="result"):
+    """Each row's error is at most twice that of plain PyTorch in the same dtype, both measured against float64.
+
+    Plain PyTorch can be lucky, so its error counts as at least one rounding of the row, or 16 in fp32, where the order
+    of a sum shows. A row of a few elements can cancel to nothing: `typical` is the size that they count as at least.
+    """
+    assert (actual.shape, actual.dtype) == (exact.shape, plain.dtype), name
+    dtype = dtype or actual.dtype
+    actual, exact, plain = (torch.atleast_1d(t.detach().cpu().double()) for t in (actual, exact, plain))
+    rounding = torch.finfo(dtype).eps / 2 * (16 if dtype == torch.float32 else 1)
+    size = exact.norm(dim=-1) + typical * exact.shape[-1] ** 0.5
+    error, bound = (actual - exact).norm(dim=-1), 2 * torch.maximum((plain - exact).norm(dim=-1), rounding * size)
+    wrong = ~(error <= bound)
+    assert not wrong.any(), (
+        f"{name}: rows {wrong.nonzero()[:8].tolist()} err by {error[wrong][:8]} > {bound[wrong][:8]}"
+    )
+
+
+def check(operator, device, inputs, typical=0.0):
+    """Runs the operator of that name, compares it with the reference, and returns its result."""
+    expected = getattr(reference, operator)
+    actual = getattr(moesaic, operator)(**to(device, inputs))
+    assert_within_bound(actual, expected(**widened(inputs)), expected(**inputs), typical=typical)
+    return actual.cpu()
+
+
+def assert_same_bits(a, b):
+    assert (a.shape, a.dtype) == (b.shape, b.dtype)
+    a, b = (t.detach().cpu().flatten().clone(memory_format=torch.contiguous_format) for t in (a, b))
+    assert a.numel() == 0 or torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+@contextlib.contextmanager
+def guarded(rows, columns, dtype, device):
+    """Yields an output full of NaN, with bands on all four sides that must come back untouched."""
+    memory = torch.full((rows + 16, columns + 16), 7.0, dtype=dtype, device=device)
+    yield memory[8:-8, 8:-8].fill_(torch.nan)
+    bands = memory.clone()
+    bands[8:-8, 8:-8] = 7
+    assert (bands == 7).all(), "wrote outside the output"

@@ -1,0 +1,81 @@
+"""Streams, graphs and devices."""
+
+import pytest
+import torch
+
+import moesaic
+from helpers import assert_same_bits, make_moe, to
+
+pytestmark = pytest.mark.gpu
+few_and_many = pytest.mark.parametrize("tokens", [4, 300])
+
+
+def every_operator(x, w1, w2, logits, top_k, activation):
+    weights, ids = moesaic.route(logits, top_k)
+    p = moesaic.permute(x, ids, len(w1))
+    hidden = moesaic.activate(moesaic.grouped_gemm(p.rows, w1.mT, p.counts), activation)
+    by_steps = moesaic.unpermute(moesaic.grouped_gemm(hidden, w2.mT, p.counts), p.row_map, weights)
+    return torch.stack([by_steps, moesaic.experts(x, w1, w2, weights, ids), moesaic.moe(x, w1, w2, logits, top_k)])
+
+
+def change(inputs):
+    inputs["x"].normal_()
+    inputs["logits"].normal_()
+
+
+@few_and_many
+def test_side_stream(device, tokens):
+    inputs = to(device, make_moe(tokens, 64, 64, 8, 2))
+    every_operator(**inputs)  # loading a kernel waits for the device
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        change(inputs)
+        y = every_operator(**inputs)
+    torch.cuda.synchronize()
+    assert_same_bits(y, every_operator(**inputs))
+
+
+@few_and_many
+def test_two_streams_at_once(device, tokens):
+    layers = [to(device, make_moe(tokens, 256, 256, 16, 4)) for _ in range(2)]
+    expected = [moesaic.moe(**inputs) for inputs in layers]
+    streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    torch.cuda.synchronize()
+    for inputs, stream in zip(layers, streams, strict=True):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # both queues fill before either starts
+            outputs.append(torch.stack([moesaic.moe(**inputs) for _ in range(50)]))
+    torch.cuda.synchronize()
+    assert all((ys == y).all() for ys, y in zip(outputs, expected, strict=True))
+
+
+@few_and_many
+def test_graph_replay(device, tokens):
+    inputs = to(device, make_moe(tokens, 64, 64, 8, 2))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = every_operator(**inputs)
+    every_operator(**to(device, make_moe(4096, 64, 64, 8, 2)))
+    bystanders = [torch.full((size,), 7, device=device) for size in (64, 4096, 2**20)]
+    for _ in range(3):
+        change(inputs)
+        graph.replay()
+        assert_same_bits(y, every_operator(**inputs))
+    assert all((tensor == 7).all() for tensor in bystanders)
+
+
+def test_mixed_devices(device):
+    inputs = make_moe(4, 64, 64, 4, 2)
+    with pytest.raises(ValueError, match="w2 is on cpu"):
+        moesaic.moe(**to(device, inputs) | {"w2": inputs["w2"]})
+
+
+def test_device_that_is_not_current(device):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    inputs, other = make_moe(4, 64, 64, 4, 2), torch.device("cuda:1")
+    assert_same_bits(every_operator(**to(other, inputs)), every_operator(**to(device, inputs)))
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(ValueError, match="w1 is on cuda:1"):
+        moesaic.moe(**to(device, inputs) | {"w1": inputs["w1"].to(other)})
