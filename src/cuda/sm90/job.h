@@ -1,0 +1,63 @@
+// What one launch of the persistent kernel is to do.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/run.h"
+#include "core/steps.h"
+
+namespace moesaic::cuda::sm90 {
+
+// One grouped product. A second pass reads the output of the first.
+struct Pass {
+  CUtensorMap weight_map;
+  CUtensorMap input_map;  // set only if `maps_input`
+  int32_t blocks;         // tiles that cover an expert's weights
+  int32_t steps;          // stages that cover the inputs
+  bool maps_input;
+  Gemm gemm;
+};
+
+// See queue.cuh.
+struct alignas(16) QueueHead {
+  uint64_t stamp;
+  uint32_t tickets;
+  uint32_t clearing;
+};
+
+// A batch so small that every block routes and sorts all of it, and the kernel combines it too.
+struct SmallBatch {
+  static constexpr int kMaxSlots = 512;
+  static constexpr int kMaxTokensToRoute = 32;
+  static constexpr int kMaxExperts = 1 << 22;
+
+  bool routes;
+  Matrix ids;
+  ExpertIds experts;
+  Route route;
+  Combine combine;
+};
+
+struct Job {
+  QueueHead* head;
+  // For each group of rows, how many of its first-pass tiles are stored. The last one counts second-pass tiles.
+  uint32_t* counters;
+  int32_t counter_count;
+  int32_t pass_count;
+  bool is_small;
+  SmallBatch small;
+  Pass passes[2];
+};
+
+// A compiled variant of the kernel.
+struct Kernel {
+  int rows;          // weight rows in a tile
+  int tokens;        // the most tokens in a tile
+  int depth;         // inputs in a stage
+  int weight_box;    // rows of the weight map's box
+  int input_box;     // rows of the input map's box; 0 if it always copies row by row
+  bool takes_small;  // whether it can run a SmallBatch
+  void (*launch)(const Run&, const Job&, int blocks);
+};
+
+}  // namespace moesaic::cuda::sm90

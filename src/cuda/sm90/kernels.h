@@ -1,0 +1,16 @@
+// The compiled variants of the persistent kernel.
+#pragma once
+
+#include "cuda/sm90/job.h"
+
+namespace moesaic::cuda::sm90 {
+
+// Weight rows by tokens: 64 x 32, 128 x 128 and 256 x 160.
+enum class TileSize : uint8_t { kSmall, kMedium, kLarge };
+
+// Where a size does not exist for these weights, the next larger one stands in. Each Element has a file of its own,
+// so that they compile side by side.
+template <class Element>
+const Kernel& plain_kernel(TileSize size, bool transposed);
+
+}  // namespace moesaic::cuda::sm90

@@ -1,0 +1,77 @@
+// A ring of shared-memory slots between the warps that fill them and the warps that drain them.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "cuda/launch.cuh"
+
+namespace moesaic::cuda::sm90 {
+
+namespace ptx = ::cuda::ptx;
+
+inline constexpr int kWarpgroupSize = 128;
+
+__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Waits for `threads` threads of the block. Barrier 0 is __syncthreads().
+__device__ __forceinline__ void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+template <int kSlots>
+class Ring {
+ public:
+  // Each role keeps its own.
+  struct Cursor {
+    int slot = 0;
+    uint32_t lap = 0;
+
+    __device__ __forceinline__ void advance() {
+      if (++slot < kSlots) return;
+      slot = 0;
+      lap ^= 1;
+    }
+  };
+
+  // A slot is full after `fillers` arrivals and all expected bytes, and free after `drainers` arrivals.
+  // A whole warp calls this, and a barrier of the block follows.
+  __device__ __forceinline__ void initialise(uint32_t fillers, uint32_t drainers) {
+    static_assert(kSlots <= kWarpSize);
+    if (lane() < kSlots) {
+      ptx::mbarrier_init(&full_[lane()], fillers);
+      ptx::mbarrier_init(&free_[lane()], drainers);
+    }
+    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+  }
+
+  __device__ __forceinline__ void await_free(Cursor at) { await(&free_[at.slot], at.lap ^ 1); }
+  __device__ __forceinline__ void await_full(Cursor at) { await(&full_[at.slot], at.lap); }
+
+  __device__ __forceinline__ void filled(Cursor at) { ptx::mbarrier_arrive(&full_[at.slot]); }
+  // Arrives once this thread's earlier cp.async copies have landed.
+  __device__ __forceinline__ void filled_by_copies(Cursor at) { ptx::cp_async_mbarrier_arrive_noinc(&full_[at.slot]); }
+  // Returns the barrier for TMA loads of `bytes` to complete on. The caller arrives afterwards.
+  __device__ __forceinline__ uint64_t* expect(Cursor at, uint32_t bytes) {
+    ptx::mbarrier_expect_tx(ptx::sem_relaxed, ptx::scope_cta, ptx::space_shared, &full_[at.slot], bytes);
+    return &full_[at.slot];
+  }
+  // One arrival for the calling warp.
+  __device__ __forceinline__ void drained(int slot) {
+    if (lane() == 0) ptx::mbarrier_arrive(&free_[slot]);
+  }
+
+ private:
+  static __device__ __forceinline__ void await(uint64_t* barrier, uint32_t parity) {
+    while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {
+    }
+  }
+
+  uint64_t full_[kSlots];
+  uint64_t free_[kSlots];
+};
+
+}  // namespace moesaic::cuda::sm90

@@ -1,0 +1,43 @@
+// The shape of a tile, and which of an expert's weights it holds.
+#pragma once
+
+#include "cuda/sm90/job.h"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace moesaic::cuda::sm90 {
+
+// Each of kTeams warpgroups multiplies kSlabs slabs of 64 weight rows by up to kTokens tokens. A stage of the pipeline
+// holds kLines lines, of 64 inputs each, for every row and token.
+template <int kTeamCount, int kSlabCount, int kTokenCount, int kLineCount, int kStageCount>
+struct TileShape {
+  static constexpr int kTeams = kTeamCount;
+  static constexpr int kSlabs = kSlabCount;
+  static constexpr int kTokens = kTokenCount;
+  static constexpr int kLines = kLineCount;
+  static constexpr int kStages = kStageCount;
+
+  static constexpr int kRows = kTeams * kSlabs * kMmaRows;
+  static constexpr int kDepth = kLines * kLineSize;
+  static constexpr int kMathThreads = kTeams * kWarpgroupSize;
+  // Rows come in runs, which are loaded one by one. Where gate and up are the two halves of the weights, runs
+  // alternate between them, so that a tile has both for its channels.
+  static constexpr int kRun = kRows == kMmaRows ? kMmaRows / 2 : kMmaRows;
+
+  using Sums = float[kSlabs][kTokens / 2];
+
+  // The output that row `row` of the tile computes, or -1 past the end of the weights.
+  static __device__ __forceinline__ int output_of(const Gemm& gemm, int block, int row) {
+    const auto outputs = static_cast<int>(gemm.weights.outputs);
+    if (!gemm.gated() || gemm.interleaved) return block * kRows + row < outputs ? block * kRows + row : -1;
+    const int channel = block * (kRows / 2) + row / (2 * kRun) * kRun + row % kRun;
+    return channel < outputs / 2 ? channel + row / kRun % 2 * (outputs / 2) : -1;
+  }
+
+  // The first of the two tile rows, 8 apart, whose sums a math thread holds for one of its slabs.
+  static __device__ __forceinline__ int row_of(int thread, int slab) {
+    const int warp = thread % kWarpgroupSize / kWarpSize;
+    return (thread / kWarpgroupSize * kSlabs + slab) * kMmaRows + warp * 16 + thread % kWarpSize / 4;
+  }
+};
+
+}  // namespace moesaic::cuda::sm90

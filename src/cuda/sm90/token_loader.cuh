@@ -1,0 +1,114 @@
+// Brings a tile's token rows into the pipeline: by TMA if they follow each other, and by cp.async if they are gathered.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "cuda/element.cuh"
+#include "cuda/sm90/queue.cuh"
+#include "cuda/sm90/tile.cuh"
+
+namespace moesaic::cuda::sm90 {
+
+// Rows of a stage past the tile's own keep what they held. No sum of theirs is stored.
+template <class Tile>
+class TokenLoader {
+ public:
+  static constexpr bool kWide = Tile::kTokens > 32;
+  static constexpr int kThreads = (kWide ? 3 : 1) * kWarpSize;
+  static constexpr int kBoxRows = kWide ? 32 : 0;
+
+  struct Stage {
+    alignas(1024) char lines[Tile::kLines][Tile::kTokens * kLineBytes];
+  };
+
+  // `slots` is as in Gemm.
+  __device__ __forceinline__ TokenLoader(const Pass& pass, const Work& work, const int32_t* slots, int thread)
+      : pass_(pass), first_row_(work.first_row), rows_(work.rows), thread_(thread) {
+    if (kWide && pass.maps_input) return;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int row = first_row_ + min(turn * kRowsPerTurn + thread / kPieces, rows_ - 1);
+      sources_[turn] = slots != nullptr ? slots[row] : row;
+    }
+    if (slots == nullptr) return;
+#pragma unroll
+    for (uint32_t& source : sources_) source /= static_cast<uint32_t>(pass.gemm.top_k);
+  }
+
+  template <class Ring>
+  __device__ __forceinline__ void load_all(Stage* stages, Ring& ring, typename Ring::Cursor& at) const {
+    if (kWide && pass_.maps_input) {
+      ptx::fence_proxy_async(ptx::space_global);  // other blocks wrote these rows with plain stores
+      each_step(ring, at, [&](int input) { load_boxes(stages[at.slot], input, ring, at); });
+    } else {
+      const Matrix in = pass_.gemm.in;
+      each_step(ring, at, [&](int input) { copy_rows(stages[at.slot], input, in); });
+    }
+  }
+
+ private:
+  static constexpr int kPieces = kLineBytes / kVectorBytes;
+  static constexpr int kRowsPerTurn = kThreads / kPieces;
+  static constexpr int kTurns = ceil_div(Tile::kTokens, kRowsPerTurn);
+
+  template <class Ring, class Load>
+  __device__ __forceinline__ void each_step(Ring& ring, typename Ring::Cursor& at, Load load) const {
+    const int steps = pass_.steps;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at.advance()) {
+      ring.await_free(at);
+      load(step * Tile::kDepth);
+      ring.filled_by_copies(at);
+    }
+  }
+
+  template <class Ring>
+  __device__ __forceinline__ void load_boxes(Stage& stage, int input, Ring& ring, typename Ring::Cursor at) const {
+    if constexpr (kWide) {
+      if (thread_ != 0) return;
+      uint64_t* barrier = ring.expect(at, round_up(rows_, kBoxRows) * Tile::kLines * kLineBytes);
+#pragma unroll 1
+      for (int row = 0; row < rows_; row += kBoxRows) {
+#pragma unroll
+        for (int line = 0; line < Tile::kLines; ++line) {
+          cute::SM90_TMA_LOAD_3D::copy(&pass_.input_map, barrier,
+                                       static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                       stage.lines[line] + row * kLineBytes, input + line * kLineSize, first_row_ + row, 0);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void copy_rows(Stage& stage, int input, const Matrix& in) const {
+    static_assert(kRowsPerTurn % 8 == 4, "the swizzle of a thread's rows must alternate between two values");
+    const int piece = thread_ % kPieces;
+    const int row = thread_ / kPieces;
+    const uint32_t target = shared_address(stage.lines[0]) + row * kLineBytes + (piece ^ row % 8) * kVectorBytes;
+    const auto row_bytes = static_cast<uint32_t>(in.row_stride * 2);
+#pragma unroll
+    for (int line = 0; line < Tile::kLines; ++line) {
+      const int column = input + line * kLineSize + piece * kVectorBytes / 2;
+      const bool inside = column < in.columns;  // past the end the copy writes zeros
+      const uint16_t* start = static_cast<const uint16_t*>(in.data) + (inside ? column : 0);
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (turn * kRowsPerTurn >= rows_ - row) continue;
+        const uint32_t offset = line * sizeof(stage.lines[0]) + turn * kRowsPerTurn * kLineBytes;
+        // The address is computed inside, or the compiler keeps all of them in registers and spills.
+        asm volatile(
+            "{ .reg .u64 source; mad.wide.u32 source, %2, %3, %1;"
+            "  cp.async.cg.shared.global.L2::256B [%0], [source], 16, %4; }" ::"r"((target ^ turn % 2 * 64) + offset),
+            "l"(start), "r"(sources_[turn]), "r"(row_bytes), "r"(inside ? kVectorBytes : 0)
+            : "memory");
+      }
+    }
+  }
+
+  const Pass& pass_;
+  int first_row_;
+  int rows_;
+  int thread_;
+  uint32_t sources_[kTurns];
+};
+
+}  // namespace moesaic::cuda::sm90
