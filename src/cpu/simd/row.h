@@ -69,7 +69,7 @@ inline void convert(Row in, Row out) {
   for (int64_t column = 0; column < out.size(); column += kLanes) out.set(column, in.get(column));
 }
 
-// Activates one row. If the activation is gated, `in` is twice as long as `out`.
-void activate_row(const Activation& activation, bool interleaved, Row in, Row out);
+// Only a gated activation reads `ups`. If `interleaved`, they alternate with the gates in `gates`.
+void activate_row(const Activation& activation, bool interleaved, Row gates, Row ups, Row out);
 
 }  // namespace moesaic::cpu::MOESAIC_ISA

@@ -31,20 +31,17 @@ void combine_stretch(const Combine& step, int64_t token, int64_t first) {
 
 }  // namespace
 
-void activate_row(const Activation& activation, bool interleaved, Row in, Row out) {
+void activate_row(const Activation& activation, bool interleaved, Row gates, Row ups, Row out) {
   constexpr int kVectors = 2;
-  const int64_t size = out.size();
-  const Row gates = in.part(0, size);
-  const Row ups = activation.gated ? in.part(size, size) : gates;
-  for (int64_t first = 0; first < size; first += kVectors * kLanes) {
+  for (int64_t first = 0; first < out.size(); first += kVectors * kLanes) {
     Real gate[kVectors];
     Real up[kVectors];
     MOESAIC_UNROLL
     for (int64_t i = 0; i < kVectors; ++i) {
       const int64_t column = first + i * kLanes;
       if (activation.gated && interleaved) {
-        const Floats low = in.get(2 * column);
-        const Floats high = in.get(2 * column + kLanes);
+        const Floats low = gates.get(2 * column);
+        const Floats high = gates.get(2 * column + kLanes);
         gate[i] = Real(shuffle<even_lanes>(low, high));
         up[i] = Real(shuffle<odd_lanes>(low, high));
       } else {
@@ -60,7 +57,9 @@ void activate_row(const Activation& activation, bool interleaved, Row in, Row ou
 
 void activate(const Activate& step) {
   parallel_for(step.out.rows, step.in.columns, [&](int64_t row) {
-    activate_row(step.activation, step.interleaved, Row(step.in, row), Row(step.out, row));
+    const Row in(step.in, row);
+    const Row last_columns = in.part(in.size() - step.out.columns, step.out.columns);
+    activate_row(step.activation, step.interleaved, in, last_columns, Row(step.out, row));
   });
 }
 

@@ -23,6 +23,12 @@ inline constexpr int kLanes = 4;
 #endif
 inline constexpr int kVectorBytes = 4 * kLanes;
 
+#if defined(__AVX512F__) || defined(__aarch64__)
+inline constexpr int kRegisters = 32;
+#else
+inline constexpr int kRegisters = 16;
+#endif
+
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
@@ -36,6 +42,20 @@ MOESAIC_INLINE Vector load(const void* address) {
   Vector vector;
   memcpy(&vector, address, sizeof(vector));
   return vector;
+}
+
+// Reads only the first `bytes` bytes, which may be none or more than a vector. The rest is zero.
+template <class Vector>
+MOESAIC_INLINE Vector load_first(const void* address, int64_t bytes) {
+  const int64_t count = smaller(larger(bytes, 0), sizeof(Vector));
+#ifdef __AVX512F__
+  const __m512i loaded = _mm512_maskz_loadu_epi8(count == 64 ? ~0ULL : (1ULL << count) - 1, address);
+  return load<Vector>(&loaded);
+#else
+  Vector vector = {};
+  memcpy(&vector, address, count);
+  return vector;
+#endif
 }
 
 template <class Vector>
@@ -69,9 +89,24 @@ MOESAIC_INLINE Vector shuffle(Vector a, Vector b) {
 // Sources for shuffle().
 constexpr int even_lanes(int lane) { return 2 * lane; }
 constexpr int odd_lanes(int lane) { return 2 * lane + 1; }
+template <int kSize, int kHalf>
+constexpr int zipped_lanes(int lane) {
+  return lane % 2 * kSize + kHalf * kSize / 2 + lane / 2;
+}
 template <int kDistance>
 constexpr int partner_lanes(int lane) {
   return lane ^ kDistance;
+}
+
+// Lane i of the result is table[indices[i] % kLanes].
+MOESAIC_INLINE Floats look_up(Floats table, Words indices) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, bit_cast<__m512i>(indices), table);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(table, bit_cast<__m256i>(indices));
+#else
+  return Floats{table[indices[0] % 4], table[indices[1] % 4], table[indices[2] % 4], table[indices[3] % 4]};
+#endif
 }
 
 inline constexpr auto kSum = [](auto a, auto b) { return a + b; };
@@ -96,6 +131,19 @@ MOESAIC_INLINE Words widen(HalfWords halves) {
   return __builtin_convertvector(halves, Words);
 #endif
 }
+
+// Reads one byte for each lane.
+MOESAIC_INLINE Words widen_bytes(const uint8_t* bytes) {
+#if defined(__AVX512F__)
+  return bit_cast<Words>(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(bytes)));
+#elif defined(__AVX2__)
+  return bit_cast<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+#else
+  return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+MOESAIC_INLINE Floats to_floats(Ints integers) { return __builtin_convertvector(integers, Floats); }
 
 MOESAIC_INLINE HalfWords narrow(Words words) {
 #ifdef __AVX512F__
@@ -123,7 +171,7 @@ MOESAIC_INLINE Floats widen_fp16(HalfWords halves) {
   const Words bits = widen(halves);
   const Words magnitude = bits & 0x7fff;
   const Words normal = (magnitude << 13) + (magnitude >= 0x7c00 ? broadcast(224U << 23) : broadcast(112U << 23));
-  const Floats subnormal = __builtin_convertvector(bit_cast<Ints>(magnitude), Floats) * 0x1p-24F;
+  const Floats subnormal = to_floats(bit_cast<Ints>(magnitude)) * 0x1p-24F;
   return bit_cast<Floats>((magnitude < 0x400 ? bit_cast<Words>(subnormal) : normal) | (bits & 0x8000) << 16);
 #endif
 }

@@ -1,0 +1,167 @@
+// How a vector of stored weights becomes numbers: the formats of core/formats.h, a vector at a time.
+//
+// A chunk is kPhases * kLanes consecutive weights of a stored row, and lane i of its Codes holds the
+// weights from kPhases * i on. phase(codes, j) is weight j of every lane, so decoding never moves data
+// between lanes, and one scale serves a lane in all phases. pair(codes, j) is the phases j and
+// j + kPhases / 2 together, as bf16.
+#pragma once
+
+#include "core/formats.h"
+#include "cpu/simd/arithmetic.h"
+
+namespace moesaic::cpu::MOESAIC_ISA {
+
+template <DType kDType>
+struct Plain {
+  using Codes = std::conditional_t<kDType == DType::kFloat32, Words, HalfWords>;
+  static constexpr int kPhases = 1;
+  static constexpr bool kScaled = false;
+
+  [[nodiscard]] MOESAIC_INLINE Floats phase(Codes codes, int /*index*/) const {
+    if constexpr (kDType == DType::kFloat32) return bit_cast<Floats>(codes);
+    if constexpr (kDType == DType::kBFloat16) return widen_bf16(codes);
+    if constexpr (kDType == DType::kFloat16) return widen_fp16(codes);
+  }
+};
+
+struct Bf16Pairs {
+  using Codes = Words;
+  static constexpr int kPhases = 2;
+  static constexpr bool kScaled = false;
+
+  [[nodiscard]] static MOESAIC_INLINE Words pair(Words codes, int /*index*/) { return codes; }
+};
+
+// Decodes the float of 1 + kExponent + kMantissa bits at the top of each lane. Nothing on the way is
+// an fp32 subnormal, which would be slow.
+template <int kExponent, int kMantissa>
+MOESAIC_INLINE Floats decode_small_float(Words top) {
+  constexpr uint32_t kRebias = (128U - (1U << (kExponent - 1))) << 23;
+  constexpr uint32_t kMagnitude = ((1U << (kExponent + kMantissa)) - 1) << (23 - kMantissa);
+  const auto if_normal = bit_cast<Floats>((top >> (8 - kExponent) & kMagnitude) + kRebias);
+  const Floats if_subnormal = 2.F * if_normal - bit_cast<float>(kRebias + (1U << 23));
+  return bit_cast<Floats>(bit_cast<Words>(kSmallest(if_normal, if_subnormal)) | (top & 0x80000000U));
+}
+
+MOESAIC_INLINE Floats decode_e4m3(Words top) {
+  return (~top & 0x7f000000U) == 0 ? broadcast(quiet_nan()) : decode_small_float<4, 3>(top);
+}
+
+MOESAIC_INLINE Floats decode_e8m0(Words bytes) {
+  return bit_cast<Floats>(bytes << 23 | (bytes - 1 >= 254 ? broadcast(1U << 22) : Words{}));
+}
+
+template <class Codec>
+struct Packed {
+  using Codes = Words;
+  static constexpr int kPhases = 32 / Codec::kBits;
+  static constexpr bool kScaled = true;
+
+  static MOESAIC_INLINE Words at_top(Words codes, int index) { return codes << (32 - Codec::kBits * (index + 1)); }
+};
+
+// Both 4-bit formats.
+template <class Codec>
+struct Quantised : Packed<Codec> {
+  template <int... kCode>
+  static MOESAIC_INLINE Floats values(std::integer_sequence<int, kCode...> /*codes*/) {
+    return Floats{Codec::decode(kCode)...};
+  }
+  static MOESAIC_INLINE Floats first_values() { return values(std::make_integer_sequence<int, kLanes>()); }
+
+  [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) {
+    const Words low = codes >> (4 * index);
+    if constexpr (kLanes == 16) {
+      return look_up(first_values(), low);
+    } else if constexpr (Codec::kFormat == Format::kInt4) {
+      return to_floats(bit_cast<Ints>(low & 15)) + Codec::decode(0);
+    } else if constexpr (kLanes == 8) {
+      // The table has room for the magnitudes only. It cancels the three bits that come with the sign.
+      const auto table = bit_cast<Floats>(bit_cast<Words>(first_values()) ^ lane_numbers() << 28);
+      return bit_cast<Floats>(bit_cast<Words>(look_up(table, low)) ^ low << 28);
+    } else {
+      return decode_small_float<2, 1>(low << 28);
+    }
+  }
+
+#ifdef __AVX512BF16__
+  [[nodiscard]] static MOESAIC_INLINE Words pair(Words codes, int index) {
+    // The table is there twice, because the instruction reads five bits of each index.
+    const __m512i table = _mm512_maskz_broadcast_i64x4(0xff, bit_cast<__m256i>(narrow_bf16(first_values())));
+    return bit_cast<Words>(_mm512_permutexvar_epi16(bit_cast<__m512i>(codes >> (4 * index)), table));
+  }
+#endif
+};
+
+template <>
+struct Quantised<Codec<Format::kInt8>> : Packed<Codec<Format::kInt8>> {
+  [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) {
+    return to_floats(bit_cast<Ints>(at_top(codes, index)) >> 24);
+  }
+#ifdef __AVX512BF16__
+  [[nodiscard]] static MOESAIC_INLINE Words pair(Words codes, int index) {
+    return bit_cast<Words>(phase(codes, index)) >> 16 | bit_cast<Words>(phase(codes, index + 2));
+  }
+#endif
+};
+
+#ifdef __AVX512BF16__
+// Looks up the two bytes of each code's bf16, 64 codes at a time.
+template <>
+struct Quantised<Codec<Format::kFp8>> : Packed<Codec<Format::kFp8>> {
+  struct Tables {
+    uint8_t low[128];
+    uint8_t high[128];
+
+    Tables() : low(), high() {
+      for (uint32_t code = 0; code < 128; ++code) {
+        low[code] = to_bf16(from_e4m3(code)) & 0xff;
+        high[code] = to_bf16(from_e4m3(code)) >> 8;
+      }
+    }
+    static const Tables& get() {
+      static const Tables kTables;
+      return kTables;
+    }
+  };
+  const Tables* tables = &Tables::get();
+
+  static MOESAIC_INLINE Words look_up_bytes(const uint8_t* table, Words codes) {
+    return bit_cast<Words>(
+        _mm512_permutex2var_epi8(load<__m512i>(table), bit_cast<__m512i>(codes), load<__m512i>(table + 64)));
+  }
+  [[nodiscard]] MOESAIC_INLINE Words pair(Words codes, int index) const {
+    const auto low = bit_cast<Shorts>(look_up_bytes(tables->low, codes));
+    const auto high = bit_cast<Shorts>(look_up_bytes(tables->high, codes) | (codes & 0x80808080U));
+    return bit_cast<Words>(index == 0 ? high << 8 | (low & 0xff) : (high & 0xff00) | low >> 8);
+  }
+  [[nodiscard]] MOESAIC_INLINE Floats phase(Words codes, int index) const {
+    const Words both = pair(codes, index % 2);
+    return bit_cast<Floats>(index < 2 ? both << 16 : both & 0xffff0000U);
+  }
+};
+#else
+template <>
+struct Quantised<Codec<Format::kFp8>> : Packed<Codec<Format::kFp8>> {
+  [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) { return decode_e4m3(at_top(codes, index)); }
+};
+#endif
+
+// Returns visit(encoding, arithmetic) for these weights. `in_bf16` allows products of bf16 numbers.
+template <class Visitor>
+auto with_encoding(const WeightStack& weights, [[maybe_unused]] bool in_bf16, Visitor visit) {
+  const DType dtype = weights.data.first.dtype;
+  const auto quantised = [&](auto arithmetic) {
+    return with_codec(weights.format, [&]<class Codec>(Codec) { return visit(Quantised<Codec>(), arithmetic); });
+  };
+#ifdef __AVX512BF16__
+  if (in_bf16 && weights.format != Format::kPlain) return quantised(Bf16Arithmetic());
+  if (in_bf16 && dtype == DType::kBFloat16) return visit(Bf16Pairs(), Bf16Arithmetic());
+#endif
+  if (weights.format != Format::kPlain) return quantised(Fp32Arithmetic());
+  if (dtype == DType::kBFloat16) return visit(Plain<DType::kBFloat16>(), Fp32Arithmetic());
+  if (dtype == DType::kFloat16) return visit(Plain<DType::kFloat16>(), Fp32Arithmetic());
+  return visit(Plain<DType::kFloat32>(), Fp32Arithmetic());
+}
+
+}  // namespace moesaic::cpu::MOESAIC_ISA

@@ -1,0 +1,156 @@
+#include "cpu/simd/reader.h"
+
+namespace moesaic::cpu::MOESAIC_ISA {
+namespace {
+
+int codes_per_lane(const WeightStack& weights) { return 4 * codes_per_byte(weights.format); }
+
+// Has room for a whole chunk from any lane on.
+int64_t lane_table_size(const WeightStack& weights) {
+  return round_up(ceil_div(weights.data.first.columns, 4), kLanes) + kLanes;
+}
+
+template <DType kDType>
+MOESAIC_INLINE Floats load_numbers(const char* address) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(address);
+  if constexpr (kDType == DType::kFloat8E8M0) {
+    return decode_e8m0(widen_bytes(bytes));
+  } else if constexpr (kDType == DType::kFloat8E4M3) {
+    return decode_e4m3(widen_bytes(bytes) << 24);
+  } else if constexpr (kDType == DType::kInt8) {
+    return to_floats(bit_cast<Ints>(widen_bytes(bytes) << 24) >> 24);
+  } else {
+    return Plain<kDType>().phase(load<typename Plain<kDType>::Codes>(bytes), 0);
+  }
+}
+
+// Writes factor * numbers[row, column] for a rectangle, and anything up to a vector past each row.
+template <DType kDType>
+void decode_numbers(const Matrix& numbers, Range rows, Range columns, float factor, float* out, int64_t out_stride) {
+  constexpr int64_t kSize = element_size(kDType);
+  const auto* data = static_cast<const char*>(numbers.data);
+  const int64_t row_stride = numbers.row_stride;
+  const int64_t column_stride = numbers.column_stride;
+  // A vector may run into the next row, but not out of the matrix.
+  const bool contiguous = column_stride == 1 || numbers.columns == 1;
+  const int64_t last_vector = contiguous ? numbers.index(numbers.rows - 1, numbers.columns - 1) + 1 - kLanes : -1;
+  for (int64_t row = 0; row < rows.size; ++row) {
+    for (int64_t column = 0; column < columns.size; column += kLanes) {
+      const int64_t index = (rows.first + row) * row_stride + (columns.first + column) * column_stride;
+      const char* source = data + index * kSize;
+      char gathered[kLanes * kSize];
+      if (index > last_vector) [[unlikely]] {
+        memset(gathered, 0, sizeof(gathered));
+        for (int64_t i = 0; i < smaller(kLanes, columns.size - column); ++i) {
+          memcpy(gathered + i * kSize, source + i * column_stride * kSize, kSize);
+        }
+        source = gathered;
+      }
+      store(out + row * out_stride + column, factor * load_numbers<kDType>(source));
+    }
+  }
+}
+
+auto decoder_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat8E8M0: return decode_numbers<DType::kFloat8E8M0>;
+    case DType::kFloat8E4M3: return decode_numbers<DType::kFloat8E4M3>;
+    case DType::kBFloat16: return decode_numbers<DType::kBFloat16>;
+    case DType::kFloat16: return decode_numbers<DType::kFloat16>;
+    default: return decode_numbers<DType::kFloat32>;
+  }
+}
+
+}  // namespace
+
+bool StoredWeights::is_transposed(const WeightStack& weights) {
+  if (weights.format != Format::kPlain) return weights.transposed;
+  return weights.data.first.column_stride != 1 && weights.data.first.row_stride == 1;
+}
+
+bool StoredWeights::has_chunks(const WeightStack& weights, int64_t second_start) {
+  const bool contiguous = weights.data.first.column_stride == 1;
+  if (weights.format == Format::kPlain) return contiguous || is_transposed(weights);
+  const int codes = codes_per_lane(weights);
+  return contiguous && shares_scale(weights, codes) && (!weights.transposed || second_start % codes == 0);
+}
+
+int64_t StoredWeights::scratch_bytes(const WeightStack& weights, int64_t outputs, int64_t inputs) {
+  if (weights.format == Format::kPlain) return 0;
+  const int64_t rows = weights.transposed ? inputs : outputs;
+  const int64_t blocks = (weights.transposed ? outputs : inputs) / weights.block_columns + 2;
+  return 4 * (lane_table_size(weights) + 2 * (rows * round_up(blocks, kLanes) + kLanes));
+}
+
+StoredWeights::StoredWeights(const WeightStack& weights, char* scratch, int64_t scratch_bytes)
+    : weights_(weights), transposed_(is_transposed(weights)) {
+  if (weights.format == Format::kPlain) return;
+  const int64_t lanes = lane_table_size(weights);
+  lane_blocks_ = reinterpret_cast<uint32_t*>(scratch);
+  scales_ = reinterpret_cast<float*>(scratch) + lanes;
+  zeros_ = scales_ + (scratch_bytes / 4 - lanes) / 2;
+
+  const int64_t last_column = larger((transposed_ ? weights.outputs : weights.inputs) - 1, 0);
+  const int codes = codes_per_lane(weights);
+  for (int64_t lane = 0; lane < smaller(lanes, last_column / codes + kLanes); ++lane) {
+    lane_blocks_[lane] = block_column_of(weights, smaller(lane * codes, last_column));
+  }
+}
+
+Rectangle StoredWeights::codes(const Block& block) const {
+  const Matrix matrix = weights_.data[block.expert];
+  const bool plain = weights_.format == Format::kPlain;
+  const int64_t size = element_size(matrix.dtype);
+  const int64_t bits = plain ? 8 * size : 8 / codes_per_byte(weights_.format);
+  const int64_t stride = (plain && transposed_ ? matrix.column_stride : matrix.row_stride) * size;
+  const char* corner =
+      static_cast<const char*>(matrix.data) + rows(block).first * stride + columns(block).first * bits / 8;
+  return {corner, rows(block).size, ceil_div(columns(block).size * bits, 8), stride};
+}
+
+Range StoredWeights::scale_columns(const Block& block) const {
+  const int64_t first = block_column_of(weights_, columns(block).first);
+  return {first, block_column_of(weights_, columns(block).end() - 1) + 1 - first};
+}
+
+// Coarser grids of scales are too small to matter.
+void StoredWeights::prefetch_scales(const Block& block) const {
+  if (weights_.format == Format::kPlain || weights_.block_rows != 1) return;
+  const Matrix scales = weights_.scales[block.expert];
+  const int64_t size = element_size(scales.dtype);
+  const Range blocks = scale_columns(block);
+  const int64_t corner = scales.index(block_row_of(weights_, rows(block).first), blocks.first);
+  Prefetcher({static_cast<const char*>(scales.data) + corner * size, rows(block).size, blocks.size * size,
+              scales.row_stride * size},
+             1)
+      .step();
+}
+
+StoredWeights::Scales StoredWeights::decode_scales(const Block& block) const {
+  const Range blocks = scale_columns(block);
+  const Range all = rows(block);
+  const int64_t stride = round_up(blocks.size, kLanes);
+  const Matrix scales = weights_.scales[block.expert];
+  const Matrix zeros = weights_.zeros ? weights_.zeros[block.expert] : Matrix();
+
+  // A run of rows shares a global scale, and either has one row of scales each or shares that too.
+  for (int64_t row = all.first, run = 0; row < all.end(); row += run) {
+    const int64_t row_in_part = row % rows_per_part(weights_);
+    const int64_t block_row = block_row_of(weights_, row);
+    run = smaller(all.end() - row, rows_per_part(weights_) - row_in_part);
+    const bool shared = weights_.block_rows > 1;
+    if (shared) run = smaller(run, weights_.block_rows - (row_in_part + weights_.row_offset) % weights_.block_rows);
+
+    const auto decode = [&](auto decoder, const Matrix& numbers, float factor, float* all_out) {
+      float* out = all_out + (row - all.first) * stride;
+      decoder(numbers, {block_row, shared ? 1 : run}, blocks, factor, out, stride);
+      for (int64_t i = stride; shared && i < run * stride; i += kLanes) store(out + i, load<Floats>(out + i - stride));
+    };
+    decode(decoder_of(scales.dtype), scales, global_scale_of(weights_, block.expert, row), scales_);
+    if (zeros) decode(decode_numbers<DType::kInt8>, zeros, 1.F, zeros_);
+  }
+  return {scales_, zeros ? zeros_ : nullptr, stride, lane_blocks_ + columns(block).first / codes_per_lane(weights_),
+          static_cast<uint32_t>(blocks.first)};
+}
+
+}  // namespace moesaic::cpu::MOESAIC_ISA

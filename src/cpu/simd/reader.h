@@ -1,0 +1,125 @@
+// Reads a block of one expert's weights where they lie.
+#pragma once
+
+#include "cpu/simd/encodings.h"
+#include "cpu/simd/prefetch.h"
+
+namespace moesaic::cpu::MOESAIC_ISA {
+
+struct Range {
+  int64_t first = 0;
+  int64_t size = 0;
+
+  [[nodiscard]] int64_t end() const { return first + size; }
+};
+
+struct Block {
+  int32_t expert = 0;
+  Range outputs;
+  Range inputs;
+};
+
+// The weights of a product as rows of contiguous bytes, for one thread.
+class StoredWeights {
+ public:
+  // Whether the stored rows are the inputs.
+  static bool is_transposed(const WeightStack& weights);
+  // Whether chunks can be read from column 0 and from output `second_start`. If not, only weight_at() applies.
+  static bool has_chunks(const WeightStack& weights, int64_t second_start);
+  // For blocks of at most this size.
+  static int64_t scratch_bytes(const WeightStack& weights, int64_t outputs, int64_t inputs);
+
+  StoredWeights(const WeightStack& weights, char* scratch, int64_t scratch_bytes);
+
+  [[nodiscard]] const WeightStack& stack() const { return weights_; }
+  [[nodiscard]] Rectangle codes(const Block& block) const;
+  void prefetch_scales(const Block& block) const;
+
+  // A block's scales and zero points as floats, with the global scale multiplied in.
+  struct Scales {
+    const float* scales = nullptr;
+    const float* zeros = nullptr;  // optional
+    int64_t stride = 0;
+    const uint32_t* lane_blocks = nullptr;  // the column of `scales` for each lane of each chunk,
+    uint32_t first_block = 0;               // once this is subtracted
+  };
+  // The result lasts until the next call.
+  [[nodiscard]] Scales decode_scales(const Block& block) const;
+
+ private:
+  [[nodiscard]] Range rows(const Block& block) const { return transposed_ ? block.inputs : block.outputs; }
+  [[nodiscard]] Range columns(const Block& block) const { return transposed_ ? block.outputs : block.inputs; }
+  [[nodiscard]] Range scale_columns(const Block& block) const;
+
+  const WeightStack& weights_;
+  bool transposed_;
+  uint32_t* lane_blocks_ = nullptr;
+  float* scales_ = nullptr;
+  float* zeros_ = nullptr;
+};
+
+// Rows and chunks count from the block's corner.
+template <class Encoding>
+class Reader {
+ public:
+  using Codes = typename Encoding::Codes;
+  static constexpr int kPhases = Encoding::kPhases;
+
+  Reader(const StoredWeights& weights, const Block& block) : area_(weights.codes(block)) {
+    if constexpr (Encoding::kScaled) scales_ = weights.decode_scales(block);
+  }
+
+  [[nodiscard]] const Encoding& encoding() const { return encoding_; }
+  [[nodiscard]] int64_t rows() const { return area_.rows; }
+  [[nodiscard]] int64_t chunks() const { return ceil_div(area_.bytes, kChunkBytes); }
+  [[nodiscard]] int64_t whole_chunks() const { return area_.bytes / kChunkBytes; }
+
+  // A chunk that is not whole ends in zero bytes.
+  template <bool kWhole>
+  [[nodiscard]] MOESAIC_INLINE Codes codes(int64_t row, int64_t chunk) const {
+    const char* address = area_.data + row * area_.stride + chunk * kChunkBytes;
+    return kWhole ? load<Codes>(address) : load_first<Codes>(address, area_.bytes - chunk * kChunkBytes);
+  }
+  [[nodiscard]] MOESAIC_INLINE Codes codes(int64_t row, int64_t chunk) const {
+    return chunk < whole_chunks() ? codes<true>(row, chunk) : codes<false>(row, chunk);
+  }
+
+  [[nodiscard]] bool has_zeros() const { return scales_.zeros != nullptr; }
+  [[nodiscard]] MOESAIC_INLINE Floats scales(int64_t row, int64_t chunk) const {
+    return by_lane(scales_.scales, row, chunk);
+  }
+  [[nodiscard]] MOESAIC_INLINE Floats zeros(int64_t row, int64_t chunk) const {
+    return by_lane(scales_.zeros, row, chunk);
+  }
+
+  // The weights that a chunk stands for, by phase.
+  MOESAIC_INLINE void dequantise(Codes codes, int64_t row, int64_t chunk, Floats (&phases)[kPhases]) const {
+    MOESAIC_UNROLL
+    for (int i = 0; i < kPhases; ++i) phases[i] = encoding_.phase(codes, i);
+    if constexpr (Encoding::kScaled) {
+      if (has_zeros()) {
+        const Floats zero = zeros(row, chunk);
+        MOESAIC_UNROLL
+        for (Floats& phase : phases) phase -= zero;
+      }
+      const Floats scale = scales(row, chunk);
+      MOESAIC_UNROLL
+      for (Floats& phase : phases) phase *= scale;
+    }
+  }
+
+ private:
+  static constexpr int64_t kChunkBytes = sizeof(Codes);
+
+  MOESAIC_INLINE Floats by_lane(const float* values, int64_t row, int64_t chunk) const {
+    const uint32_t* blocks = scales_.lane_blocks + chunk * kLanes;
+    const float* first = values + row * scales_.stride + (blocks[0] - scales_.first_block);
+    return look_up(load<Floats>(first), load<Words>(blocks) - blocks[0]);
+  }
+
+  Encoding encoding_;
+  Rectangle area_;
+  StoredWeights::Scales scales_;
+};
+
+}  // namespace moesaic::cpu::MOESAIC_ISA
