@@ -118,6 +118,18 @@ __device__ __forceinline__ void deinterleave(float (&first)[kCount], float (&sec
   }
 }
 
+template <int kCount>
+__device__ __forceinline__ void interleave(float (&first)[kCount], float (&second)[kCount]) {
+  float both[2 * kCount];
+#pragma unroll
+  for (int i = 0; i < 2 * kCount; ++i) both[i] = i % 2 == 0 ? first[i / 2] : second[i / 2];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    first[i] = both[i];
+    second[i] = both[kCount + i];
+  }
+}
+
 // Up to kCount evenly spaced floats of a matrix row, of any dtype. The constructor only starts the loads, so several
 // batches can be in flight together, which a loop over Matrix::at() does not allow. Those past `count` are zero.
 template <int kCount>

@@ -38,9 +38,8 @@ __global__ void __launch_bounds__(Tile::kThreads)
   const int thread = static_cast<int>(threadIdx.x);
   const int first_expert = static_cast<int>(blockIdx.x % plan.expert_tiles) * Tile::kLeft;
   const int first_token = static_cast<int>(blockIdx.x / plan.expert_tiles) * Tile::kRight;
-  const int token_count = min(static_cast<int>(step.out.rows) - first_token, Tile::kRight);
-  if (thread < Tile::kLeft) experts[thread] = thread < step.out.columns - first_expert ? first_expert + thread : -1;
-  if (thread < Tile::kRight) tokens[thread] = thread < token_count ? first_token + thread : -1;
+  const int token_count = name_rows(tokens, first_token, step.out.rows);
+  name_rows(experts, first_expert, step.out.columns);
   __syncthreads();
   Router<Tile> router(step.router, experts, plan.chunked_router);
   Tokens<Tile> x(step.x, tokens, plan.chunked_x);

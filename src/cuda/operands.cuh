@@ -12,6 +12,15 @@
 
 namespace moesaic::cuda {
 
+// Makes `rows` name the rows from `first` on of a matrix that has `count`, and returns how many exist.
+template <int kRows>
+__device__ __forceinline__ int name_rows(int32_t (&rows)[kRows], int first, int64_t count) {
+  const int existing = min(static_cast<int>(count) - first, kRows);
+  const int thread = static_cast<int>(threadIdx.x);
+  if (thread < kRows) rows[thread] = thread < existing ? first + thread : -1;
+  return existing;
+}
+
 // Fills a panel element by element with convert(fetch(matrix row, depth)), kBatch fetches at a time.
 template <class Tile, class Layout, int kBatch, class Fetch, class Convert>
 __device__ __forceinline__ void fill_panel(char* panel, const int32_t* rows, int depth, int end, Fetch fetch,
@@ -50,22 +59,32 @@ bool has_chunks(const Matrix& matrix, bool transposed) {
          lines.row_stride * sizeof(Element) <= UINT32_MAX;
 }
 
+// An operand's depths are its matrix's own. The other policy, for transposed operands, is SourceRows.
+struct OwnDepths {
+  __device__ __forceinline__ int find(int depth) const { return depth; }
+};
+
 // A matrix of rows x depths, with any strides and float dtype. It is read element by element unless `chunked`, which
 // needs has_chunks() and, if kTransposed, that `rows` names each chunk's rows in an aligned run.
-template <class Tile, int kRows, bool kTransposed>
+template <class Tile, int kRows, bool kTransposed, class Depths = OwnDepths>
 class PlainOperand {
  public:
   using Layout = Panel<Tile, kRows, kTransposed>;
   static constexpr int kStageBytes = Layout::kBytes;
   static constexpr int kScratchBytes = 0;
 
-  __device__ __forceinline__ PlainOperand(const Matrix& matrix, const int32_t* rows, bool chunked)
-      : matrix_(matrix), rows_(rows), chunked_(chunked), own_offset_(pinned(Layout::chunk_offset(line(0), chunk()))) {
+  __device__ __forceinline__ PlainOperand(const Matrix& matrix, const int32_t* rows, bool chunked,
+                                          const Depths& depths = {})
+      : matrix_(matrix),
+        depths_(depths),
+        rows_(rows),
+        chunked_(chunked),
+        own_offset_(pinned(Layout::chunk_offset(line(0), chunk()))) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) own_rows_[i] = rows[kTransposed ? chunk() * kVectorSize<Element> : line(i)];
   }
 
-  __device__ __forceinline__ void start(char* stage, int depth, int end) const {
+  __device__ __forceinline__ void start(char* stage, int depth, int end) {
     if (chunked_) [[likely]] {
       copy_chunks(shared_address(stage), depth, end);
     } else if (matrix_.dtype == DType::kFloat32) {
@@ -83,6 +102,7 @@ class PlainOperand {
   using Element = typename Tile::Element;
   static constexpr int kLinesAtOnce = Tile::kThreads / Layout::kChunks;
   static constexpr int kCopies = Layout::kLines / kLinesAtOnce;
+  static constexpr bool kGathers = !std::is_same_v<Depths, OwnDepths>;
   static constexpr int kOwnRows = kTransposed ? 1 : kCopies;
 
   static __device__ __forceinline__ int chunk() { return static_cast<int>(threadIdx.x % Layout::kChunks); }
@@ -90,7 +110,8 @@ class PlainOperand {
     return static_cast<int>(threadIdx.x / Layout::kChunks) + copy * kLinesAtOnce;
   }
 
-  __device__ __forceinline__ void copy_chunks(unsigned stage, int depth, int end) const {
+  __device__ __forceinline__ void copy_chunks(unsigned stage, int depth, int end) {
+    if constexpr (kGathers) depths_.advance();
     const auto line_bytes =
         static_cast<uint32_t>((kTransposed ? matrix_.column_stride : matrix_.row_stride) * sizeof(Element));
     const int own_depth = chunk() * kVectorSize<Element>;
@@ -99,7 +120,8 @@ class PlainOperand {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const int32_t row = own_rows_[kTransposed ? 0 : i];
-      const uint32_t source_line = kTransposed ? depth + line(i) : row;
+      uint32_t source_line = kTransposed ? depth + line(i) : row;
+      if constexpr (kGathers) source_line = depths_.at(i * kLinesAtOnce, line(0));
       copy_async(stage + Layout::lines_on(own_offset_, i * kLinesAtOnce), column + uint64_t{source_line} * line_bytes,
                  row >= 0 && (kTransposed ? line(i) : own_depth) < end - depth);
     }
@@ -109,13 +131,14 @@ class PlainOperand {
   __device__ __forceinline__ void copy_elements(char* stage, int depth, int end, Convert convert) const {
     if constexpr (sizeof(Stored) <= sizeof(Element)) {
       const auto fetch = [&](int row, int at) {
-        return static_cast<const Stored*>(matrix_.data)[matrix_.index(row, at)];
+        return static_cast<const Stored*>(matrix_.data)[matrix_.index(row, depths_.find(at))];
       };
       fill_panel<Tile, Layout, 8>(stage, rows_, depth, end, fetch, convert);
     }
   }
 
   Matrix matrix_;
+  Depths depths_;
   const int32_t* rows_;
   bool chunked_;
   unsigned own_offset_;

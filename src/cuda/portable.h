@@ -19,6 +19,12 @@ class Portable : public Backend {
   void activate(Run& run, const Activate& step) const override;
   void delimit(Run& run, const Delimit& step) const override;
   void gemm(Run& run, const Gemm& step) const override;
+
+  void weight_gradient(Run& run, const WeightGradient& step) const override;
+  void bias_gradient(Run& run, const BiasGradient& step) const override;
+  void activate_backward(Run& run, const ActivateBackward& step) const override;
+  void slot_dots(Run& run, const SlotDots& step) const override;
+  void route_backward(Run& run, const RouteBackward& step) const override;
 };
 
 }  // namespace moesaic::cuda
