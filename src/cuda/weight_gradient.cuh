@@ -52,7 +52,8 @@ class SourceRows {
   // The source of row `first` + `offset` of this step, given that `first` is the same in all lanes and that the sum
   // lies in the same 32 rows. Past the end it means nothing.
   __device__ __forceinline__ uint32_t at(int first, int offset) const {
-    return __shfl_sync(kAllLanes, sources_[first / kWarpSize], first + offset);
+    static_assert(kEach <= 2);
+    return __shfl_sync(kAllLanes, first < kWarpSize ? sources_[0] : sources_[kEach - 1], first + offset);
   }
 
   // The same for any row, more slowly.

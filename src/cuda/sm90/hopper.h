@@ -16,6 +16,7 @@ class Hopper : public Portable {
   void gemm(Run& run, const Gemm& step) const override;
   void project(Run& run, const Gemm& up, const Gemm& down) const override;
   void layer(Run& run, const Layer& layer) const override;
+  void weight_gradient(Run& run, const WeightGradient& step) const override;
 
  private:
   // Null if the persistent kernel cannot do this step.
