@@ -73,14 +73,14 @@ def make_layer(tokens, hidden, intermediate, experts, dtype=torch.bfloat16, acti
     return {name: tensor.to(dtype) for name, tensor in inputs.items()} | {"activation": activation}
 
 
-def make_moe(tokens, hidden, intermediate, experts, top_k, **options):
-    inputs = make_layer(tokens, hidden, intermediate, experts, **options)
+def make_moe(tokens, hidden, intermediate, experts, top_k, dtype=torch.bfloat16, **options):
+    inputs = make_layer(tokens, hidden, intermediate, experts, dtype, **options)
     return inputs | {"logits": torch.randn(tokens, experts), "top_k": top_k}
 
 
-def make_experts(tokens, hidden, intermediate, experts, top_k, **options):
+def make_experts(tokens, hidden, intermediate, experts, top_k, dtype=torch.bfloat16, **options):
     """Ids may repeat within a token."""
-    inputs = make_layer(tokens, hidden, intermediate, experts, **options)
+    inputs = make_layer(tokens, hidden, intermediate, experts, dtype, **options)
     return inputs | {"weights": torch.rand(tokens, top_k) + 0.1, "ids": torch.randint(experts, (tokens, top_k))}
 
 
@@ -124,3 +124,57 @@ def guarded(rows, columns, dtype, device):
     bands = memory.clone()
     bands[8:-8, 8:-8] = 7
     assert (bands == 7).all(), "wrote outside the output"
+
+
+def gradients(function, inputs, names=None, d_out=None):
+    """The gradients of the floating-point inputs, for an incoming one that depends only on the output's shape."""
+    names = names or [name for name, v in inputs.items() if isinstance(v, Tensor) and v.is_floating_point()]
+    leaves = {name: inputs[name].detach().requires_grad_() for name in names}
+    y = function(**inputs | leaves)
+    if d_out is None:
+        d_out = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    y = y if y.requires_grad else y.requires_grad_()  # the reference, when no token reaches an expert
+    found = torch.autograd.grad(y, list(leaves.values()), to(y.device, d_out).to(y.dtype), materialize_grads=True)
+    return dict(zip(names, found, strict=True))
+
+
+def check_gradients(operator, device, inputs, typical=0.0):
+    """Compares each gradient with that of the reference, and returns them."""
+    actual = gradients(getattr(moesaic, operator), to(device, inputs))
+    exact, plain = (gradients(getattr(reference, operator), i) for i in (widened(inputs), inputs))
+    for name, truth in exact.items():
+        size = typical + (truth.square().mean().sqrt().item() if truth.numel() else 0)
+        # A token has only a few of these, each of them a long sum that cancels.
+        shape = (-1,) if name in ("weights", "logits") else truth.shape
+        trio = (t.reshape(shape) for t in (actual[name], truth, plain[name]))
+        assert_within_bound(*trio, typical=size, dtype=inputs["x"].dtype, name=name)
+        if name in ("w1", "w2", "b1", "b2") and truth.numel():
+            assert (actual[name].cpu()[(truth == 0).flatten(1).all(1)] == 0).all(), f"{name} of an empty expert"
+    return {name: gradient.cpu() for name, gradient in actual.items()}
+
+
+def check_permute(device, inputs):
+    actual, expected = moesaic.permute(**to(device, inputs)), reference.permute(**inputs)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None:
+            assert_same_bits(ours[: len(theirs)], theirs)
+            assert_same_bits(ours[len(theirs) :], torch.zeros_like(ours[len(theirs) :]))
+    return actual
+
+
+def make_product(counts, inner, outputs, dtype=torch.bfloat16, spare_rows=0):
+    return {
+        "a": integers(sum(counts) + spare_rows, inner, dtype=dtype),
+        "b": integers(len(counts), inner, outputs, dtype=dtype),
+        "bias": integers(len(counts), outputs, dtype=dtype, limit=8),
+        "counts": torch.tensor(counts, dtype=torch.int32),
+    }
+
+
+def check_exact_product(device, inputs):
+    """Sums of small integers are exact in fp32, so the result is the true one rounded once."""
+    expected = reference.grouped_gemm(**widened(inputs)).to(inputs["a"].dtype)
+    with guarded(*expected.shape, expected.dtype, device) as out:
+        moesaic.grouped_gemm(**to(device, inputs), out=out)
+    torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0)

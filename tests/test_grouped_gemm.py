@@ -2,29 +2,21 @@ import pytest
 import torch
 
 import moesaic
-from helpers import DTYPES, LAYOUTS, check, guarded, integers, laid_out, name_of, to, widened
-from moesaic import reference
+from helpers import (
+    DTYPES,
+    LAYOUTS,
+    check,
+    check_exact_product,
+    integers,
+    laid_out,
+    make_product,
+    name_of,
+    to,
+)
 
 pytestmark = pytest.mark.tiles
 
 RAGGED = [3, 0, 17, 1, 0, 8, 64, 65, 129, 257]
-
-
-def make_product(counts, inner, outputs, dtype=torch.bfloat16, spare_rows=0):
-    return {
-        "a": integers(sum(counts) + spare_rows, inner, dtype=dtype),
-        "b": integers(len(counts), inner, outputs, dtype=dtype),
-        "bias": integers(len(counts), outputs, dtype=dtype, limit=8),
-        "counts": torch.tensor(counts, dtype=torch.int32),
-    }
-
-
-def check_exact(device, inputs):
-    """Sums of small integers are exact in fp32, so the result is the true one rounded once."""
-    expected = reference.grouped_gemm(**widened(inputs)).to(inputs["a"].dtype)
-    with guarded(*expected.shape, expected.dtype, device) as out:
-        moesaic.grouped_gemm(**to(device, inputs), out=out)
-    torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layout", ["dense", "transposed"])
@@ -45,7 +37,7 @@ def check_exact(device, inputs):
 )
 def test_any_size(device, layout, counts, inner, outputs):
     inputs = make_product(counts, inner, outputs)
-    check_exact(device, inputs | {"b": laid_out(inputs["b"], layout)})
+    check_exact_product(device, inputs | {"b": laid_out(inputs["b"], layout)})
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
@@ -56,22 +48,22 @@ def test_error_bound(device, dtype):
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 def test_strides(device, layout):
-    check_exact(device, {name: laid_out(t, layout) for name, t in make_product([5, 0, 19], 72, 40).items()})
+    check_exact_product(device, {name: laid_out(t, layout) for name, t in make_product([5, 0, 19], 72, 40).items()})
 
 
 def test_one_matrix_for_all_groups(device):
     inputs = make_product([5, 20, 3], 64, 64)
-    check_exact(device, inputs | {"b": inputs["b"][:1].expand(3, -1, -1), "bias": inputs["bias"].float()})
+    check_exact_product(device, inputs | {"b": inputs["b"][:1].expand(3, -1, -1), "bias": inputs["bias"].float()})
 
 
 def test_rows_past_the_last_group_are_zero_and_unread(device):
     inputs = make_product([3, 7], 16, 16, spare_rows=6)
     inputs["a"][10:] = torch.nan
-    check_exact(device, inputs)
+    check_exact_product(device, inputs)
 
 
 def test_no_groups(device):
-    check_exact(device, make_product([], 16, 16, spare_rows=3))
+    check_exact_product(device, make_product([], 16, 16, spare_rows=3))
 
 
 @pytest.mark.parametrize("groups", [{"counts": [3, 8]}, {"counts": [-1, 3]}, {"offs": [5, 4]}, {"counts": [2**32, 1]}])

@@ -2,18 +2,8 @@ import pytest
 import torch
 
 import moesaic
-from helpers import DTYPES, LAYOUTS, assert_same_bits, check, guarded, integers, laid_out, name_of, to
+from helpers import DTYPES, LAYOUTS, assert_same_bits, check, check_permute, guarded, integers, laid_out, name_of
 from moesaic import reference
-
-
-def check_permute(device, inputs):
-    actual, expected = moesaic.permute(**to(device, inputs)), reference.permute(**inputs)
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert (ours is None) == (theirs is None)
-        if ours is not None:
-            assert_same_bits(ours[: len(theirs)], theirs)
-            assert_same_bits(ours[len(theirs) :], torch.zeros_like(ours[len(theirs) :]))
-    return actual
 
 
 def test_worked_example(device):

@@ -32,6 +32,9 @@ class Arguments {
   void read(Experts& value);
   void read(RouteOptions& value);
 
+  // Passes over arguments that only Python uses.
+  void skip(std::size_t count) { position_ += count; }
+
  private:
   nb::handle next() { return values_[position_++]; }
   // None leaves the default in `value`.

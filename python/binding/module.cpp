@@ -6,6 +6,15 @@
 namespace moesaic::binding {
 namespace {
 
+constexpr std::size_t kTrainingOptions = 3;
+
+void read(Arguments& in, RouterLogitsArgs& args) {
+  in.read("x", args.x);
+  in.read("router", args.router);
+  in.read("router_bias", args.router_bias);
+  in.read("out", args.out);
+}
+
 void read(Arguments& in, RouteArgs& args) {
   in.read("logits", args.logits);
   in.read(args.options);
@@ -18,6 +27,7 @@ void read(Arguments& in, ExpertsArgs& args) {
   in.read("weights", args.weights);
   in.read("ids", args.ids);
   in.read(args.experts);
+  in.skip(kTrainingOptions);
   in.read("out", args.out);
 }
 
@@ -28,6 +38,7 @@ void read(Arguments& in, MoeArgs& args) {
   in.read("router_bias", args.router_bias);
   in.read(args.routing);
   in.read(args.experts);
+  in.skip(kTrainingOptions);
   in.read("out", args.out);
 }
 
@@ -45,9 +56,6 @@ void read(Arguments& in, PermuteArgs& args) {
   in.read("row_map", args.row_map);
   in.read("counts", args.counts);
   in.read("offsets", args.offsets);
-  if (!args.x) args.rows = {};
-  if (!args.weights) args.row_weights = {};
-  if (!args.scales) args.row_scales = {};
 }
 
 void read(Arguments& in, UnpermuteArgs& args) {
@@ -74,12 +82,78 @@ void read(Arguments& in, ActivateArgs& args) {
   in.read("out", args.out);
 }
 
+void read_training(Arguments& in, ExpertsArgs& args) {
+  read(in, args);
+  in.read("preactivations", args.preactivations);
+}
+
+void read(Arguments& in, ExpertsBackwardArgs& args) {
+  in.read("x", args.x);
+  in.read("weights", args.weights);
+  in.read("ids", args.ids);
+  in.read(args.experts);
+  in.read("preactivations", args.preactivations);
+  in.read("d_out", args.d_out);
+  in.skip(1);
+  in.read("d_x", args.d_x);
+  in.read("d_weights", args.d_weights);
+  in.read("d_w1", args.d_w1);
+  in.read("d_w2", args.d_w2);
+  in.read("d_b1", args.d_b1);
+  in.read("d_b2", args.d_b2);
+}
+
+void read_accumulating(Arguments& in, ExpertsBackwardArgs& args) {
+  in.read("grad_buffers", args.d_w1);
+  in.read("grad_buffers", args.d_w2);
+  args.accumulate = true;
+  read(in, args);
+}
+
+void read(Arguments& in, RouteBackwardArgs& args) {
+  in.read("logits", args.logits);
+  in.read(args.options);
+  in.read("ids", args.ids);
+  in.read("d_weights", args.d_weights);
+  in.read("d_logits", args.d_logits);
+}
+
+void read(Arguments& in, UnpermuteBackwardArgs& args) {
+  in.read("rows", args.rows);
+  in.read("row_map", args.row_map);
+  in.read("identity", args.identity);
+  in.read("d_out", args.d_out);
+  in.read("d_weights", args.d_weights);
+}
+
+void read(Arguments& in, GroupedGemmBackwardArgs& args) {
+  in.read("a", args.a);
+  in.read("b", args.b);
+  in.read("counts", args.counts);
+  in.read("offs", args.offs);
+  in.skip(1);
+  in.read("d_out", args.d_out);
+  in.skip(1);
+  in.read("d_a", args.d_a);
+  in.read("d_b", args.d_b);
+  in.read("d_bias", args.d_bias);
+}
+
+void read(Arguments& in, ActivateBackwardArgs& args) {
+  in.read("p", args.p);
+  in.read(args.activation);
+  in.read("interleaved", args.interleaved);
+  in.read("d_out", args.d_out);
+  in.read("d_p", args.d_p);
+}
+
 template <class Args>
-void bind(nb::module_& module, const char* name, void (*op)(const Args&, const Context&)) {
-  module.def(name, [name, op](const nb::tuple& values, std::string_view backend) {
+void bind(nb::module_& module, const char* name, void (*op)(const Args&, const Context&),
+          void (*read_args)(Arguments&, std::type_identity_t<Args>&) = read) {
+  module.def(name, [name, op, read_args](const nb::tuple& values, std::string_view backend) {
     Arguments in(name, values);
     Args args;
-    read(in, args);
+    read_args(in, args);
 
     Context context = {.stream = current_stream(in.device()), .backend = backend};
     context.workspace_bytes = workspace_size(args, context);
@@ -111,6 +185,7 @@ nb::tuple named_activation(std::string_view name) {
 
 void define(nb::module_& module) {
   import_torch();
+  bind(module, "router_logits", router_logits);
   bind(module, "route", route);
   bind(module, "experts", experts);
   bind(module, "moe", moe);
@@ -118,6 +193,13 @@ void define(nb::module_& module) {
   bind(module, "unpermute", unpermute);
   bind(module, "grouped_gemm", grouped_gemm);
   bind(module, "activate", activate);
+  bind(module, "experts_training", experts, read_training);
+  bind(module, "experts_backward", experts_backward);
+  bind(module, "experts_backward_accumulate", experts_backward, read_accumulating);
+  bind(module, "route_backward", route_backward);
+  bind(module, "unpermute_backward", unpermute_backward);
+  bind(module, "grouped_gemm_backward", grouped_gemm_backward);
+  bind(module, "activate_backward", activate_backward);
   module.def("backends", list_backends);
   module.def("named_activation", named_activation);
   module.def("needs_dispatcher", needs_dispatcher);

@@ -3,7 +3,8 @@
 from moesaic._dispatch import Backend, backends, use_backend
 from moesaic.activation import Activation
 from moesaic.checkpoint import ExpertWeights, load_experts
-from moesaic.operators import Permuted, activate, experts, grouped_gemm, moe, permute, route, unpermute
+from moesaic.module import MoE, RoutingStats
+from moesaic.operators import Permuted, activate, experts, grouped_gemm, moe, permute, route, router_logits, unpermute
 from moesaic.quantized import QuantizedWeight
 from moesaic.quantizer import quantize
 
@@ -11,8 +12,10 @@ __all__ = [
     "Activation",
     "Backend",
     "ExpertWeights",
+    "MoE",
     "Permuted",
     "QuantizedWeight",
+    "RoutingStats",
     "activate",
     "backends",
     "experts",
@@ -22,6 +25,7 @@ __all__ = [
     "permute",
     "quantize",
     "route",
+    "router_logits",
     "unpermute",
     "use_backend",
 ]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from moesaic import _native
 
@@ -46,19 +47,21 @@ def use_backend(name: str | None) -> Iterator[None]:
 class Operator:
     """A C++ operator, registered as `torch.ops.moesaic.<name>`.
 
-    `allocate` makes its outputs from its inputs' metadata, for real and fake tensors alike. The dispatcher costs
-    more host time than a small layer takes on a GPU, so a call goes through it only when something there needs it.
+    `allocate` makes its outputs from its inputs' metadata, for real and fake tensors alike. An output that is not
+    wanted is None, which the dispatcher returns as an empty tensor. The dispatcher costs more host time than a small
+    layer takes on a GPU, so a call goes through it only when something there needs it.
     """
 
-    def __init__(self, name: str, inputs: str, outputs: int, allocate: Callable[..., tuple[Tensor, ...]]) -> None:
+    def __init__(self, name: str, inputs: str, outputs: int, allocate: Callable[..., tuple[Any, ...]]) -> None:
         self.allocate = allocate
         self.kernel = getattr(_native, name)
         _library.define(f"{name}({inputs}) -> ({', '.join(['Tensor'] * outputs)})", tags=torch.Tag.pt2_compliant_tag)
         self.registered = getattr(torch.ops.moesaic, name).default
-        _library.impl(name, lambda *args: _unpack(self.run(args)), "CompositeExplicitAutograd")
-        torch.library.register_fake(self.registered, lambda *args: _unpack(allocate(*args)), lib=_library)
+        self.argument_names = [argument.name for argument in self.registered._schema.arguments]
+        _library.impl(name, lambda *args: _as_tensors(self.run(args), args), "CompositeExplicitAutograd")
+        torch.library.register_fake(self.registered, lambda *args: _as_tensors(allocate(*args), args), lib=_library)
 
-    def run(self, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    def run(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         outputs = self.allocate(*args)
         self.kernel(args + outputs, _backend)
         return outputs
@@ -90,14 +93,26 @@ def copy_to(out: Tensor | None, result: Tensor) -> Tensor:
     return out.copy_(result)
 
 
-def _unpack(outputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
+def _unpack(outputs: tuple[Any, ...]) -> Any:
     return outputs[0] if len(outputs) == 1 else outputs
 
 
+def _as_tensors(outputs: tuple[Tensor | None, ...], args: tuple[Any, ...]) -> Any:
+    any_input = next(argument for argument in args if isinstance(argument, Tensor))
+    return _unpack(tuple(any_input.new_empty(0) if output is None else output for output in outputs))
+
+
+def _has_tangent(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
+
+
 def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    if forward_ad._current_level >= 0 and any(_has_tangent(argument) for argument in args):
+        raise NotImplementedError("moesaic has no forward-mode derivatives.")
     return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
+        torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
         or _native.needs_dispatcher(args, torch.is_grad_enabled())
     )

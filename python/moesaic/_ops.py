@@ -1,10 +1,10 @@
 """The schema and the outputs of each operator. python/binding/ reads the arguments in this order.
 
 A schema cannot hold structs, so weights, activations and options are spread over several arguments. Outputs are
-allocated before C++ has checked the inputs, so the functions here must put up with any sizes. An output that was
-not asked for is empty.
+allocated before C++ has checked the inputs, so the functions here must put up with any sizes.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ _ROUTING = (
     "int top_k, str score, bool renormalize, Tensor? bias, int groups, int? top_groups, float scale, int? group_top, "
     "float eps, Tensor? expert_scale, Tensor? ids, float jitter, int shared, Tensor? shared_weights"
 )
+_TRAINING = "bool recompute, Tensor? w1_buffer, Tensor? w2_buffer"
 _MOST_ROWS = 2**31 - 1
 _MOST_EXPERTS = 2**24
 
@@ -62,7 +63,7 @@ def _count(op: str, name: str, value: int, least: int = 0, most: int = _MOST_ROW
     return value
 
 
-def _like_x(x: Tensor, *_: Any) -> tuple[Tensor]:
+def _like_first(x: Tensor, *_: Any) -> tuple[Tensor]:
     return (torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape),)
 
 
@@ -73,7 +74,7 @@ def _route_outputs(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, T
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-def weights_shape(data: Tensor, element: str | None, blocks: list[int] | None) -> tuple[int, int]:
+def _weights_shape(data: Tensor, element: str | None, blocks: list[int] | None) -> tuple[int, int]:
     """The shape of the matrices that spread weights stand for."""
     rows, columns = _size(data, 1), _size(data, 2) * (2 if element in ("fp4", "int4") else 1)
     return (columns, rows) if blocks and blocks[-1] else (rows, columns)
@@ -81,7 +82,7 @@ def weights_shape(data: Tensor, element: str | None, blocks: list[int] | None) -
 
 def _permute_outputs(
     x: Tensor | None, ids: Tensor, experts: int, weights: Tensor | None, scales: Tensor | None, pad_to: int, *_: Any
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor | None, ...]:
     _count("permute", "num_experts", experts, most=_MOST_EXPERTS)
     _count("permute", "pad_to", pad_to, least=1)
     slots = ids.numel()
@@ -90,9 +91,9 @@ def _permute_outputs(
     if rows > _MOST_ROWS:
         raise ValueError(f"moesaic.permute: ids and pad_to need {rows} rows, expected at most {_MOST_ROWS}.")
     return (
-        ids.new_empty(0) if x is None else x.new_empty((rows, _size(x, 1))),
-        ids.new_empty(0) if weights is None else weights.new_empty(rows),
-        ids.new_empty(0) if scales is None else scales.new_empty((rows, _size(scales, 1))),
+        None if x is None else x.new_empty((rows, _size(x, 1))),
+        None if weights is None else weights.new_empty(rows),
+        None if scales is None else scales.new_empty((rows, _size(scales, 1))),
         ids.new_empty(ids.shape, dtype=torch.int32),
         ids.new_empty(experts, dtype=torch.int32),
         ids.new_empty(experts + 1, dtype=torch.int32),
@@ -104,7 +105,7 @@ def _unpermute_outputs(rows: Tensor, row_map: Tensor, *_: Any) -> tuple[Tensor]:
 
 
 def _grouped_gemm_outputs(a: Tensor, b: Tensor, *options: Any) -> tuple[Tensor]:
-    return (a.new_empty((_size(a, 0), weights_shape(b, options[3], options[4])[1])),)
+    return (a.new_empty((_size(a, 0), _weights_shape(b, options[3], options[4])[1])),)
 
 
 def _activate_outputs(p: Tensor, name: str, constants: list[float] | None, *_: Any) -> tuple[Tensor]:
@@ -112,29 +113,78 @@ def _activate_outputs(p: Tensor, name: str, constants: list[float] | None, *_: A
     return (p.new_empty((_size(p, 0), _size(p, 1) // (2 if gated else 1))),)
 
 
+def _router_logits_outputs(x: Tensor, router: Tensor, *_: Any) -> tuple[Tensor]:
+    return (x.new_empty((_size(x, 0), _size(router, 0)), dtype=torch.float32),)
+
+
+def _experts_training_outputs(x: Tensor, weights: Tensor, ids: Tensor, w1: Tensor, *options: Any) -> tuple[Any, ...]:
+    recompute = options[-3]
+    return *_like_first(x), None if recompute else x.new_empty((ids.numel(), _weights_shape(w1, *options[3:5])[0]))
+
+
+def _gradient(of: Tensor, needed: bool) -> Tensor | None:
+    """A transposed stack of matrices gets a transposed gradient, which autograd then need not copy."""
+    if not needed:
+        return None
+    if of.ndim == 3 and of.stride(1) == 1 and of.stride(2) != 1:
+        return of.new_empty(of.mT.shape).mT
+    return of.new_empty(of.shape)
+
+
+def _gradients_of(*positions: int) -> Callable[..., tuple[Tensor | None, ...]]:
+    """For an operator whose last argument says which of these arguments need a gradient."""
+    return lambda *args: tuple(_gradient(args[i], needed) for i, needed in zip(positions, args[-1], strict=True))
+
+
+_experts_gradients = _gradients_of(0, 1, 3, 9, 15, 16)  # x, weights, w1, w2, b1, b2
+
+
+def _experts_gradients_beside_buffers(
+    w1_buffer: Tensor | None, w2_buffer: Tensor | None, *args: Any
+) -> tuple[Any, ...]:
+    """C++ then adds to the gradients of the biases too, in fp32."""
+    x, weights, _, _, *biases = args[-1]
+    *others, d_b1, d_b2 = _experts_gradients(*args[:-1], (x, weights, False, False, *biases))
+    return *others, *(None if d is None else torch.zeros_like(d, dtype=torch.float32) for d in (d_b1, d_b2))
+
+
+def _unpermute_backward_outputs(rows: Tensor, row_map: Tensor, *_: Any) -> tuple[Tensor]:
+    return (rows.new_empty(row_map.shape, dtype=torch.float32),)
+
+
+_ROUTER = "Tensor? router, Tensor? router_bias"
+_ROUTED_EXPERTS = f"Tensor x, Tensor weights, Tensor ids, {_EXPERTS}"
+_PERMUTE = f"Tensor? x, Tensor ids, int num_experts, Tensor? weights, Tensor? scales, int pad_to, {_ID_OPTIONS}"
+_PRODUCT = f"Tensor a, {_weights('b')}, Tensor? counts, Tensor? offs, Tensor? bias"
+
+router_logits = Operator("router_logits", f"Tensor x, {_ROUTER}", 1, _router_logits_outputs)
 route = Operator("route", f"Tensor logits, {_ROUTING}", 2, _route_outputs)
-experts = Operator("experts", f"Tensor x, Tensor weights, Tensor ids, {_EXPERTS}", 1, _like_x)
-moe = Operator(
-    "moe", f"Tensor x, Tensor? logits, Tensor? router, Tensor? router_bias, {_ROUTING}, {_EXPERTS}", 1, _like_x
-)
-permute = Operator(
-    "permute",
-    f"Tensor? x, Tensor ids, int num_experts, Tensor? weights, Tensor? scales, int pad_to, {_ID_OPTIONS}",
-    6,
-    _permute_outputs,
-)
+experts = Operator("experts", f"{_ROUTED_EXPERTS}, {_TRAINING}", 1, _like_first)
+moe = Operator("moe", f"Tensor x, Tensor? logits, {_ROUTER}, {_ROUTING}, {_EXPERTS}, {_TRAINING}", 1, _like_first)
+permute = Operator("permute", _PERMUTE, 6, _permute_outputs)
 unpermute = Operator(
     "unpermute", "Tensor rows, Tensor row_map, Tensor? weights, Tensor? identity", 1, _unpermute_outputs
 )
-grouped_gemm = Operator(
-    "grouped_gemm", f"Tensor a, {_weights('b')}, Tensor? counts, Tensor? offs, Tensor? bias", 1, _grouped_gemm_outputs
-)
+grouped_gemm = Operator("grouped_gemm", _PRODUCT, 1, _grouped_gemm_outputs)
 activate = Operator("activate", f"Tensor p, {_ACTIVATION}", 1, _activate_outputs)
 
+_EXPERTS_BACKWARD = f"{_ROUTED_EXPERTS}, Tensor? preactivations, Tensor d_out, bool[] needs"
 
-def _no_backward(ctx: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError("moesaic has no backward pass.")
-
-
-for _operator in (route, experts, moe, permute, unpermute, grouped_gemm, activate):
-    torch.library.register_autograd(_operator.registered, _no_backward)
+experts_training = Operator("experts_training", f"{_ROUTED_EXPERTS}, {_TRAINING}", 2, _experts_training_outputs)
+experts_backward = Operator("experts_backward", _EXPERTS_BACKWARD, 6, _experts_gradients)
+experts_backward_accumulate = Operator(
+    "experts_backward_accumulate",
+    f"Tensor(a!)? w1_buffer, Tensor(b!)? w2_buffer, {_EXPERTS_BACKWARD}",
+    6,
+    _experts_gradients_beside_buffers,
+)
+route_backward = Operator(
+    "route_backward", f"Tensor logits, {_ROUTING}, Tensor chosen, Tensor d_weights", 1, _like_first
+)
+unpermute_backward = Operator(
+    "unpermute_backward", "Tensor rows, Tensor row_map, Tensor? identity, Tensor d_out", 1, _unpermute_backward_outputs
+)
+grouped_gemm_backward = Operator(
+    "grouped_gemm_backward", f"{_PRODUCT}, Tensor d_out, bool[] needs", 3, _gradients_of(0, 1, 9)
+)
+activate_backward = Operator("activate_backward", f"Tensor p, {_ACTIVATION}, Tensor d_out", 1, _like_first)

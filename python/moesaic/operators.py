@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moesaic import _ops
+from moesaic import _autograd, _ops  # noqa: F401 (_autograd registers the gradients)
 from moesaic._dispatch import copy_to
 from moesaic._ops import spread_activation, spread_weights
 from moesaic.activation import Activation
@@ -48,6 +48,8 @@ def moe(
     num_experts: int | None = None,
     identity_from: int | None = None,
     weight_on_input: bool = False,
+    recompute: bool = False,
+    grad_buffers: tuple[Tensor, Tensor] | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """The whole layer: `route` followed by `experts`, with the options of both, in fewer launches.
@@ -69,16 +71,28 @@ def moe(
 
     routing = (top_k, score, renormalize, bias, groups, top_groups, scale, group_top, eps, expert_scale, ids, jitter,
                shared, shared_weights)  # fmt: skip
-    options = (interleaved, weight_on_input, num_experts, first_expert, identity_from)
+    options: tuple[Any, ...] = (interleaved, weight_on_input, num_experts, first_expert, identity_from)
+    options += _training("moe", recompute, grad_buffers)
     if callable(activation):
         if router is not None:
-            logits = _router_logits(tokens, router, router_bias)
+            logits = router_logits(tokens, router, router_bias)
         weights, ids = _ops.route(logits, *routing)
         y = _experts(tokens, weights, ids, w1, w2, b1, b2, activation, options, flat_out)
     else:
         layer = (*spread_weights(w1), *spread_weights(w2), b1, b2, *spread_activation(activation), *options)
         y = _ops.moe.into((tokens, logits, router, router_bias, *routing, *layer), flat_out)
     return y if tokens is x else copy_to(out, y.view(x.shape))
+
+
+def router_logits(x: Tensor, router: Tensor, router_bias: Tensor | None = None) -> Tensor:
+    """Returns fp32 [..., E]: `x @ router.T + router_bias`, as `moe` computes it. `router` may have any float dtype."""
+    _require_tensor("router_logits", "x", x)
+    if torch._C._is_any_autocast_enabled():
+        (x,) = _autocast(x)
+    if x.ndim == 2:
+        return _ops.router_logits(x, router, router_bias)
+    logits = _ops.router_logits(*_flatten("router_logits", x), router, router_bias)
+    return logits.view(*x.shape[:-1], logits.shape[1])
 
 
 def route(
@@ -148,6 +162,8 @@ def experts(
     *,
     identity_from: int | None = None,
     weight_on_input: bool = False,
+    recompute: bool = False,
+    grad_buffers: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Sums `weight * (w2[id] @ activation(w1[id] @ x + b1[id]) + b2[id])` over each token's experts.
 
@@ -167,11 +183,15 @@ def experts(
         out: where to write the result; may be x.
         identity_from: ids from this one on return their input.
         weight_on_input: the weight multiplies an expert's input instead of its output.
+        recompute: saves no pre-activations; the backward pass computes them again.
+        grad_buffers: fp32 tensors shaped as w1 and w2. The backward pass adds those two gradients to them, and
+            returns none to autograd.
     """
     _require_tensor("experts", "x", x)
     if torch._C._is_any_autocast_enabled():
         x, w1, w2 = _autocast(x, w1, w2)
-    options = (interleaved, weight_on_input, num_experts, first_expert, identity_from)
+    options: tuple[Any, ...] = (interleaved, weight_on_input, num_experts, first_expert, identity_from)
+    options += _training("experts", recompute, grad_buffers)
     if x.ndim == 2:
         return _experts(x, weights, ids, w1, w2, b1, b2, activation, options, out)
     tokens, weights, ids = _flatten("experts", x, weights=weights, ids=ids)
@@ -304,7 +324,9 @@ def _experts(
         layer = (*spread_weights(w1), *spread_weights(w2), b1, b2, *spread_activation(activation), *options)
         return _ops.experts.into((x, weights, ids, *layer), out)
 
-    _, weight_on_input, total, first, identity_from = options
+    _, weight_on_input, total, first, identity_from, recompute, w1_buffer, _ = options
+    if recompute or w1_buffer is not None:
+        raise ValueError("moesaic.experts: activation is a callable, which takes no recompute or grad_buffers.")
     moved = permute(x, ids, w1.shape[0], weights if weight_on_input else None,
                     first_expert=first, total_experts=total, identity_from=identity_from)  # fmt: skip
     rows = moved.rows
@@ -316,8 +338,12 @@ def _experts(
     return unpermute(rows, moved.row_map, weights, identity=x, out=out)
 
 
-def _router_logits(x: Tensor, router: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.nn.functional.linear(x.float(), router.float(), None if bias is None else bias.float())
+def _training(op: str, recompute: bool, grad_buffers: tuple[Tensor, Tensor] | None) -> tuple[Any, ...]:
+    if grad_buffers is None:
+        return recompute, None, None
+    if not isinstance(grad_buffers, tuple | list) or [isinstance(b, Tensor) for b in grad_buffers] != [True, True]:
+        raise TypeError(f"moesaic.{op}: grad_buffers is not two tensors, expected one for w1 and one for w2.")
+    return recompute, *grad_buffers
 
 
 def _require_tensor(op: str, name: str, value: Any) -> None:

@@ -65,6 +65,20 @@ class CpuBackend final : public Backend {
   }
   void gemm(Run& run, const Gemm& step) const override { kernels_->gemm(run, step); }
 
+  void weight_gradient(Run& run, const WeightGradient& step) const override { kernels_->weight_gradient(run, step); }
+  void bias_gradient(Run& run, const BiasGradient& step) const override {
+    if (!run.dry()) kernels_->bias_gradient(step);
+  }
+  void activate_backward(Run& run, const ActivateBackward& step) const override {
+    if (!run.dry()) kernels_->activate_backward(step);
+  }
+  void slot_dots(Run& run, const SlotDots& step) const override {
+    if (!run.dry()) kernels_->slot_dots(step);
+  }
+  void route_backward(Run& run, const RouteBackward& step) const override {
+    if (!run.dry()) kernels_->route_backward(step);
+  }
+
  private:
   std::string_view name_;
   const Kernels* kernels_;

@@ -5,7 +5,7 @@
 // inlined or never inlined. That is why it does not see the definition of Run.
 #pragma once
 
-#include "core/steps.h"
+#include "core/backward_steps.h"
 
 namespace moesaic {
 class Run;
@@ -20,6 +20,12 @@ struct Kernels {
   void (*weigh)(const Spread& step);  // a Spread with factors, less its zero rows
   void (*combine)(const Combine& step);
   void (*activate)(const Activate& step);
+
+  void (*weight_gradient)(Run& run, const WeightGradient& step);
+  void (*bias_gradient)(const BiasGradient& step);
+  void (*activate_backward)(const ActivateBackward& step);
+  void (*slot_dots)(const SlotDots& step);
+  void (*route_backward)(const RouteBackward& step);
 };
 
 }  // namespace moesaic::cpu

@@ -8,6 +8,11 @@ extern const Kernels kKernels = {
     .weigh = weigh,
     .combine = combine,
     .activate = activate,
+    .weight_gradient = weight_gradient,
+    .bias_gradient = bias_gradient,
+    .activate_backward = activate_backward,
+    .slot_dots = slot_dots,
+    .route_backward = route_backward,
 };
 
 }  // namespace moesaic::cpu::MOESAIC_ISA
