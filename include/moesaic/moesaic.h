@@ -3,6 +3,7 @@
 
 #include "moesaic/activate.h"
 #include "moesaic/backward.h"
+#include "moesaic/dispatch.h"
 #include "moesaic/experts.h"
 #include "moesaic/grouped_gemm.h"
 #include "moesaic/moe.h"

@@ -147,6 +147,27 @@ void read(Arguments& in, ActivateBackwardArgs& args) {
   in.read("d_p", args.d_p);
 }
 
+void read(Arguments& in, DispatchLayoutArgs& args) {
+  in.read("ids", args.ids);
+  in.read("placement", args.placement);
+  in.read("ranks", args.ranks);
+  in.read("capacity", args.capacity);
+  in.read("row_map", args.row_map);
+  in.read("counts", args.counts);
+}
+
+void read(Arguments& in, PackRowsArgs& args) {
+  in.read_opaque("x", args.x);
+  in.read_opaque("scales", args.scales);
+  in.read("ids", args.ids);
+  in.read("weights", args.weights);
+  in.read("placement", args.placement);
+  in.read("row_map", args.row_map);
+  in.read("capacity", args.capacity);
+  in.skip(2);
+  in.read("out", args.out);
+}
+
 template <class Args>
 void bind(nb::module_& module, const char* name, void (*op)(const Args&, const Context&),
           void (*read_args)(Arguments&, std::type_identity_t<Args>&) = read) {
@@ -200,6 +221,8 @@ void define(nb::module_& module) {
   bind(module, "unpermute_backward", unpermute_backward);
   bind(module, "grouped_gemm_backward", grouped_gemm_backward);
   bind(module, "activate_backward", activate_backward);
+  bind(module, "dispatch_layout", dispatch_layout);
+  bind(module, "pack_rows", pack_rows);
   module.def("backends", list_backends);
   module.def("named_activation", named_activation);
   module.def("needs_dispatcher", needs_dispatcher);

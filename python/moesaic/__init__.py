@@ -5,12 +5,14 @@ from moesaic.activation import Activation
 from moesaic.checkpoint import ExpertWeights, load_experts
 from moesaic.module import MoE, RoutingStats
 from moesaic.operators import Permuted, activate, experts, grouped_gemm, moe, permute, route, router_logits, unpermute
+from moesaic.parallel import ExpertParallel
 from moesaic.quantized import QuantizedWeight
 from moesaic.quantizer import quantize
 
 __all__ = [
     "Activation",
     "Backend",
+    "ExpertParallel",
     "ExpertWeights",
     "MoE",
     "Permuted",

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/backward_steps.h"
+#include "core/dispatch.h"
 #include "core/run.h"
 
 namespace moesaic {
@@ -27,6 +28,8 @@ class Backend {
   virtual void activate(Run& run, const Activate& step) const = 0;
   virtual void delimit(Run& run, const Delimit& step) const = 0;
   virtual void gemm(Run& run, const Gemm& step) const = 0;
+  virtual void address(Run& run, const Address& step) const = 0;
+  virtual void pack(Run& run, const Pack& step) const = 0;
 
   virtual void weight_gradient(Run& run, const WeightGradient& /*step*/) const { no_backward(run); }
   virtual void bias_gradient(Run& run, const BiasGradient& /*step*/) const { no_backward(run); }

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "cpu/dispatch.h"
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
 
@@ -64,6 +65,8 @@ class CpuBackend final : public Backend {
     if (!run.dry()) cpu::delimit(run, step);
   }
   void gemm(Run& run, const Gemm& step) const override { kernels_->gemm(run, step); }
+  void address(Run& run, const Address& step) const override { cpu::address(run, step); }
+  void pack(Run& run, const Pack& step) const override { cpu::pack(run, step); }
 
   void weight_gradient(Run& run, const WeightGradient& step) const override { kernels_->weight_gradient(run, step); }
   void bias_gradient(Run& run, const BiasGradient& step) const override {

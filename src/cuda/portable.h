@@ -25,6 +25,8 @@ class Portable : public Backend {
   void activate_backward(Run& run, const ActivateBackward& step) const override;
   void slot_dots(Run& run, const SlotDots& step) const override;
   void route_backward(Run& run, const RouteBackward& step) const override;
+  void address(Run& run, const Address& step) const override;
+  void pack(Run& run, const Pack& step) const override;
 };
 
 }  // namespace moesaic::cuda
