@@ -1,0 +1,1 @@
+"""The benchmark behind `moesaic bench`. docs/benchmarks.md gives the method."""
