@@ -6,6 +6,7 @@ from moesaic.checkpoint import ExpertWeights, load_experts
 from moesaic.module import MoE, RoutingStats
 from moesaic.operators import Permuted, activate, experts, grouped_gemm, moe, permute, route, router_logits, unpermute
 from moesaic.parallel import ExpertParallel
+from moesaic.patching import PatchReport, patch, unpatch
 from moesaic.quantized import QuantizedWeight
 from moesaic.quantizer import quantize
 
@@ -15,6 +16,7 @@ __all__ = [
     "ExpertParallel",
     "ExpertWeights",
     "MoE",
+    "PatchReport",
     "Permuted",
     "QuantizedWeight",
     "RoutingStats",
@@ -24,10 +26,12 @@ __all__ = [
     "grouped_gemm",
     "load_experts",
     "moe",
+    "patch",
     "permute",
     "quantize",
     "route",
     "router_logits",
+    "unpatch",
     "unpermute",
     "use_backend",
 ]

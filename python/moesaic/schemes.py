@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ class _Fields:
     def __init__(self, name: str, tensors: dict[str, Tensor], fused: bool) -> None:
         self.name = name
         self.left = {field: tensor for field, tensor in tensors.items() if field not in _ACTIVATION_FIELDS}
-        self.parts = 2 if fused else 1
+        self.fused = fused
 
     def optional(self, *names: str) -> Tensor | None:
         return next((self.left.pop(name) for name in names if name in self.left), None)
@@ -59,17 +60,33 @@ def wrap_projection(name: str, tensors: dict[str, Tensor], config: Config, fused
     return result
 
 
-def wrap_finegrained(weight: Tensor, scales: Tensor, block: list[int] | None, parts: int) -> QuantizedWeight:
+def wrap_finegrained(weight: Tensor, scales: Tensor, block: Sequence[int] | None, parts: int) -> QuantizedWeight:
     """`quant_method: fp8`, under which DeepSeek-V4 also keeps MXFP4 experts."""
     if weight.dtype in (torch.int8, torch.uint8, torch.float4_e2m1fn_x2):
         return QuantizedWeight.from_mxfp4(weight, scales)
-    return QuantizedWeight.from_fp8(weight, scales, block, parts=parts if block else 1)
+    return QuantizedWeight.from_fp8(weight, scales, block, parts=parts)
+
+
+def fitting_parts(weight: Tensor, scales: Tensor, block: Sequence[int] | None) -> list[int]:
+    """Whether the scales of a fused gate and up matrix have the shape of 1 grid of blocks, of 2, or of either."""
+    rows = weight.shape[1]
+    if block is None or scales.ndim != 3 or rows // 2 % block[0] == 0:
+        return [1]
+    return [parts for parts in (1, 2) if scales.shape[1] == parts * math.ceil(rows // parts / block[0])] or [1]
+
+
+def _parts(fields: _Fields, weight: Tensor, scales: Tensor, block: Sequence[int] | None) -> int:
+    parts = fitting_parts(weight, scales, block) if fields.fused else [1]
+    if len(parts) > 1:
+        raise ValueError("its scales fit both one grid of blocks and a grid each for gate and up; use from_fp8.")
+    return parts[0]
 
 
 def _fp8(fields: _Fields, config: Config) -> QuantizedWeight:
     weight = fields.take("weight")
     scales = fields.take("weight_scale_inv", "scale_inv", "scale", "weight_scale")
-    return wrap_finegrained(weight, scales, config.get("weight_block_size"), fields.parts)
+    block = config.get("weight_block_size")
+    return wrap_finegrained(weight, scales, block, _parts(fields, weight, scales, block))
 
 
 def _modelopt(fields: _Fields, config: Config) -> QuantizedWeight:
@@ -150,7 +167,7 @@ def _compressed_tensors(fields: _Fields, config: Config) -> QuantizedWeight:
     if zeros is not None:
         raise ValueError("zero points on floating-point elements are not supported.")
     block = options.get("block_structure") or (group_size and [1, group_size])
-    return QuantizedWeight.from_fp8(weight, scales, block, parts=fields.parts if block else 1)
+    return QuantizedWeight.from_fp8(weight, scales, block, parts=_parts(fields, weight, scales, block))
 
 
 _SCHEMES: dict[str, Callable[[_Fields, Config], QuantizedWeight]] = {

@@ -1,0 +1,183 @@
+"""Every format in every operator that takes weights, on every back end."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import moesaic
+from helpers import assert_same_bits, assert_within_bound, laid_out, make_experts, make_moe, name_of, to, widened
+from moesaic import QuantizedWeight, reference
+
+FORMATS = ["fp8_block", "fp8_block_ue8m0", "fp8", "fp8_tensor", "mxfp4", "nvfp4", "int4", "int8"]
+SCHEMES = [*FORMATS, "int4+zeros", "int8+zeros"]
+
+
+def quantize(w, scheme, parts=1):
+    """Rows and columns differ in size, so that a scale from the wrong block shows."""
+    name, _, zeros = scheme.partition("+")
+    experts, rows, columns = w.shape
+    row_sizes = 2.0 ** torch.randint(-1, 2, (experts, rows // 32 + 1, 1)).repeat_interleave(32, 1)[:, :rows]
+    column_sizes = 2.0 ** torch.randint(-1, 1, (columns // 16 + 1,)).repeat_interleave(16)[:columns]
+    options = {"symmetric": False, "group_size": 64} if zeros else {}
+    return moesaic.quantize((w * row_sizes * column_sizes).to(w.dtype), name, parts=parts, **options)
+
+
+def with_quantized(inputs, scheme, parts=2):
+    return inputs | {"w1": quantize(inputs["w1"], scheme, parts), "w2": quantize(inputs["w2"], scheme)}
+
+
+def through_fp8(rows):
+    """Dynamic quantisation of activations, in groups of 128 channels."""
+    groups = torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % 128)).unflatten(1, (-1, 128))
+    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-4) / 448
+    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)[:, : rows.shape[1]].to(rows.dtype)
+
+
+def check(operator, backend, device, inputs):
+    """The usual bound, against the dequantised weights; on FP8 tensor cores, against the usual recipe for them."""
+    expected = getattr(reference, operator)
+    actual = getattr(moesaic, operator)(**to(device, inputs))
+    plain = dict(inputs)
+    if backend.name.startswith("sm90") and inputs.get("w1", inputs.get("b")).element == "fp8":
+        if operator == "grouped_gemm":
+            plain["a"] = through_fp8(inputs["a"])
+        else:
+            options = inputs["activation"], inputs.get("interleaved", False)
+            plain |= {
+                "x": through_fp8(inputs["x"]),
+                "activation": lambda p: through_fp8(reference.activate(p, *options)),
+            }
+    assert_within_bound(actual, expected(**widened(inputs)), expected(**plain))
+
+
+@pytest.mark.parametrize("element", ["fp8", "int8", "fp4", "int4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=name_of)
+def test_every_code_decodes_exactly(device, element, dtype):
+    data = torch.stack([torch.arange(256).roll(row) for row in range(128)]).to(torch.uint8)[None]
+    if element == "fp8":
+        data = data.masked_fill(data & 0x7F == 0x7F, 0).view(torch.float8_e4m3fn)
+    data = data.view(torch.int8) if element == "int8" else data
+    columns, block = (512, 32) if element.endswith("4") else (256, 128)
+    scales = 2.0 ** torch.randint(-2, 3, (1, 128, columns // block))
+    scales = scales.to(torch.float8_e8m0fnu if element == "fp4" else torch.bfloat16)
+    b = QuantizedWeight(data, element, scales, block_columns=block).mT
+    a, counts = torch.eye(columns, dtype=dtype), torch.tensor([columns])
+    actual = moesaic.grouped_gemm(a.to(device), b.to(device), counts.to(device))
+    assert torch.equal(actual.cpu(), b.dequantize(dtype)[0])
+
+
+@pytest.mark.tiles
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("tokens, hidden, intermediate", [(1, 256, 128), (5, 256, 192), (70, 384, 96), (3, 70, 38)])
+def test_layer(backend, device, scheme, tokens, hidden, intermediate):
+    check("moe", backend, device, with_quantized(make_moe(tokens, hidden, intermediate, 4, 2), scheme))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=name_of)
+def test_layer_in_other_dtypes(backend, device, scheme, dtype):
+    check("experts", backend, device, with_quantized(make_experts(9, 128, 128, 3, 2, dtype=dtype), scheme))
+
+
+@pytest.mark.parametrize("scheme", FORMATS)
+@pytest.mark.parametrize("activation, interleaved", [("swiglu_oai", True), ("relu2", False)])
+def test_biases_and_layouts_with_2880_inputs(backend, device, scheme, activation, interleaved):
+    inputs = make_experts(3, 2880, 64, 2, 2, activation=activation, biases=True) | {"interleaved": interleaved}
+    check("experts", backend, device, with_quantized(inputs, scheme, parts=1))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("stored", ["[E, N, K]", "[E, K, N]"])
+def test_grouped_gemm(backend, device, scheme, stored):
+    w = torch.randn(4, 200, 288).bfloat16()
+    b = quantize(w, scheme).mT if stored == "[E, N, K]" else quantize(w.mT, scheme, parts=2)
+    inputs = {"a": torch.randn(90, 288).bfloat16(), "b": b, "bias": torch.randn(4, 200).bfloat16()}
+    check("grouped_gemm", backend, device, inputs | {"counts": torch.tensor([3, 0, 70, 17])})
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_shards_that_cut_blocks(backend, device, scheme, ranks):
+    inputs = with_quantized(make_experts(5, 128, 464 * ranks // 2, 2, 2), scheme)
+    for rank in (1, ranks - 1):
+        shards = {"w1": inputs["w1"].shard(1, rank, ranks, gated=True), "w2": inputs["w2"].shard(2, rank, ranks)}
+        check("experts", backend, device, inputs | shards)
+
+
+@pytest.mark.parametrize("scheme", ["fp8_block", "nvfp4", "int4+zeros"])
+@pytest.mark.parametrize("layout", ["transposed", "padded", "unaligned", "strided"])
+def test_any_strides(backend, device, scheme, layout):
+    def rearranged(q):
+        def move(t):
+            bits = t.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[t.itemsize])
+            return to(device, laid_out(bits, layout)).view(t.dtype)
+
+        fields = {name: move(value) for name, value in vars(q).items() if isinstance(value, torch.Tensor)}
+        return dataclasses.replace(q, **fields)
+
+    inputs = with_quantized(make_experts(5, 256, 128, 3, 2), scheme)
+    dense = moesaic.experts(**to(device, inputs)).float()
+    other = moesaic.experts(**to(device, inputs) | {name: rearranged(inputs[name]) for name in ("w1", "w2")}).float()
+    assert (other - dense).norm() <= (0.1 if scheme == "fp8_block" else 0.01) * dense.norm()
+
+
+@pytest.mark.parametrize("scheme", FORMATS)
+def test_zero_weights_and_tokens_give_zeros(device, scheme):
+    inputs = make_experts(4, 256, 128, 2, 1) | {"ids": torch.tensor([[0], [1], [1], [0]])}
+    inputs["w1"][0], inputs["w2"][0], inputs["x"][1] = 0, 0, 0
+    y = moesaic.experts(**to(device, with_quantized(inputs, scheme))).cpu()
+    assert (y[[0, 1, 3]] == 0).all() and y[2].isfinite().all() and y[2].any()
+
+
+@pytest.mark.parametrize("scheme", ["fp8_block", "fp8", "mxfp4"])
+def test_padding_rows_reach_no_other_token(device, scheme):
+    inputs = with_quantized(make_moe(8, 256, 128, 8, 2), scheme)
+    results = []
+    for padding in ([0.0] * 3, [torch.nan, torch.inf, -torch.inf]):
+        inputs["x"][5:] = inputs["logits"][5:] = torch.tensor(padding)[:, None]
+        results.append(moesaic.moe(**to(device, inputs))[:5])
+    assert_same_bits(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", FORMATS)
+def test_a_token_has_the_same_bits_in_any_batch(device, scheme):
+    inputs = to(device, with_quantized(make_moe(64, 256, 256, 4, 2), scheme))
+    alone = moesaic.moe(**inputs | {"x": inputs["x"][:8], "logits": inputs["logits"][:8]})
+    assert_same_bits(alone, moesaic.moe(**inputs)[:8])
+
+
+@pytest.mark.gpu
+@pytest.mark.best_backend
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantize_on_a_gpu(device, name):
+    w = torch.randn(3, 192, 200).bfloat16()
+    on_cpu, on_gpu = (moesaic.quantize(t, name, parts=2).dequantize() for t in (w, w.to(device)))
+    assert on_gpu.is_cuda
+    # A GPU divides by multiplying with a reciprocal, which can move a tie.
+    assert (~torch.isclose(on_gpu.cpu(), on_cpu, rtol=0.01)).float().mean() < 0.01
+
+
+@pytest.mark.best_backend
+@pytest.mark.parametrize(
+    "field, value, message",
+    [
+        ("parts", 3, r"w1\.parts is 3, expected a divisor"),
+        ("parts", 1, r"w1\.scales has shape \[2, 4, 1\], expected \[E=2, row blocks=3"),
+        ("block_rows", 0, r"w1\.block_rows is 0"),
+        ("block_columns", 64, r"w1\.scales has shape"),
+        ("column_offset", 128, r"w1\.column_offset is 128"),
+        ("row_offset", -1, r"w1\.row_offset is -1"),
+        ("element", "int8", "w1 has dtype float8_e4m3fn, expected int8"),
+        ("scales", None, r"w1\.scales is missing"),
+        ("zeros", torch.zeros(2, 4, 1, dtype=torch.int8), r"w1\.zeros is given"),
+        ("global_scales", torch.ones(2, 1), r"w1\.global_scales has shape"),
+    ],
+)
+def test_the_library_checks_for_itself(device, field, value, message):
+    """C++ callers have no QuantizedWeight to check for them."""
+    inputs = to(device, with_quantized(make_experts(2, 128, 160, 2, 1), "fp8_block"))
+    object.__setattr__(inputs["w1"], field, to(device, value))
+    with pytest.raises(ValueError, match=message):
+        moesaic.experts(**inputs)
