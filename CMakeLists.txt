@@ -3,8 +3,9 @@ project(moesaic VERSION 0.1.0 LANGUAGES CXX)
 
 set(MOESAIC_CUDA AUTO CACHE STRING "Build the CUDA back ends: ON, OFF, or AUTO to do so if nvcc is found")
 option(MOESAIC_PYTHON "Build the Python extension" OFF)
+option(MOESAIC_TESTS "Build the C++ tests" OFF)
 
-if(NOT CMAKE_BUILD_TYPE)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_STANDARD 20)
@@ -23,17 +24,30 @@ target_include_directories(moesaic PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
 
 add_subdirectory(src/cpu)
 
+set(MOESAIC_WITH_CUDA ${MOESAIC_CUDA})
 if(MOESAIC_CUDA STREQUAL AUTO)
   include(CheckLanguage)
   check_language(CUDA)
-  set(MOESAIC_CUDA ${CMAKE_CUDA_COMPILER})
+  if(CMAKE_CUDA_COMPILER)
+    set(MOESAIC_WITH_CUDA ON)
+  else()
+    set(MOESAIC_WITH_CUDA OFF)
+  endif()
 endif()
-if(MOESAIC_CUDA)
+message(STATUS "moesaic's CUDA back ends: ${MOESAIC_WITH_CUDA}")
+if(MOESAIC_WITH_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # src/cuda names them for each file
   enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
   add_subdirectory(src/cuda)
 endif()
 
+include(cmake/install.cmake)
+
 if(MOESAIC_PYTHON)
   add_subdirectory(python)
+endif()
+if(MOESAIC_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
 endif()

@@ -25,6 +25,12 @@ HAS_GPU = torch.cuda.is_available() and any(backend.device == "cuda" and backend
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests that need several GB of memory")
+    parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, without a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError("no GPU can run this build; see `moesaic info`")
 
 
 def pytest_generate_tests(metafunc):

@@ -2,7 +2,6 @@
 find_package(Python QUIET COMPONENTS Interpreter)
 find_path(CUTLASS_INCLUDE_DIR cute/arch/mma_sm90.hpp REQUIRED
           HINTS ${Python_SITELIB} PATH_SUFFIXES cutlass_library/source/include)
-find_package(CUDAToolkit REQUIRED)
 
 # add_kernels(target <nvcc code generation flags>) builds the .cu files of `folder` into the library.
 function(add_kernels target folder)
