@@ -108,7 +108,7 @@ def _models(options: argparse.Namespace) -> list[Model]:
         for sizes in itertools.product(*(getattr(options, size) or [getattr(model, size)] for size in SIZES)):
             resized = any(getattr(options, size) for size in SIZES)
             name = "H{} I{} E{} k{}".format(*sizes) if resized else model.name
-            fields = changes | dict(zip(SIZES, sizes, strict=True), name=name)
+            fields: dict[str, Any] = changes | dict(zip(SIZES, sizes, strict=True), name=name)
             changed.append(dataclasses.replace(model.plain() if options.plain else model, **fields))
     return changed
 

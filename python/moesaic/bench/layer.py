@@ -14,7 +14,7 @@ from moesaic import reference
 from moesaic.bench import baselines, data
 from moesaic.bench.harness import Cell, Peer, Result, Settings, measure, relative_error, sample, words
 from moesaic.bench.models import Model
-from moesaic.bench.timing import calls_per_round
+from moesaic.bench.timing import Calls, calls_per_round
 
 
 class Layer:
@@ -108,8 +108,8 @@ def _cell(subject: Layer, weights: data.Weights, routing: str, tokens: int) -> C
     model, settings = subject.model, subject.settings
     x = data.random_rows(tokens, model.hidden, settings)
     gates = [subject.random_gate(tokens, routing) for _ in range(calls_per_round(settings.device, tokens))]
-    calls = [(x, *weights.ours(call), *gate) for call, gate in enumerate(gates)]
-    plain_calls = [(x, *weights.plain(call), *gate) for call, gate in enumerate(gates)]
+    calls: Calls = [(x, *weights.ours(call), *gate) for call, gate in enumerate(gates)]
+    plain_calls: Calls = [(x, *weights.plain(call), *gate) for call, gate in enumerate(gates)]
     expected = subject.exact(*plain_calls[0])
 
     touched, flops = subject.work(x, gates)

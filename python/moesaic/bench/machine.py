@@ -52,7 +52,12 @@ class Machine:
     @functools.cached_property
     def read_rate(self) -> float:
         data = torch.ones(self.cold_bytes // 2**15, 2**13, device=self.device)
-        readers = (data.sum, lambda: data.sum(1), lambda: data @ data[0], lambda: torch.dot(*data.view(2, -1)))
+        readers: tuple[Function, ...] = (
+            data.sum,
+            lambda: data.sum(1),
+            lambda: data @ data[0],
+            lambda: torch.dot(*data.view(2, -1)),
+        )
         return data.nbytes / min(map(self._best_time, readers))
 
     @functools.cached_property

@@ -15,7 +15,7 @@ from moesaic.bench import baselines, data
 from moesaic.bench.harness import MIB, Cell, Peer, Result, Settings, measure, relative_error, sample, words
 from moesaic.bench.layer import Layer
 from moesaic.bench.models import Model
-from moesaic.bench.timing import calls_per_round
+from moesaic.bench.timing import Calls, calls_per_round
 
 Forward = Callable[..., Tensor]
 
@@ -44,7 +44,7 @@ def _cell(subject: Layer, routing: str, tokens: int) -> Cell:
     gates = [subject.random_gate(tokens, routing) for _ in range(calls_per_round(settings.device, tokens))]
     touched, flops = subject.work(x, gates)
     leaves = [tensor.detach().requires_grad_() for tensor in (x, subject.w1, subject.w2)]
-    calls = [(dy, *leaves, gate.requires_grad_(), bias) for gate, bias in gates]
+    calls: Calls = [(dy, *leaves, gate.requires_grad_(), bias) for gate, bias in gates]
 
     rivals = {"torch_us": [forward for forward, _ in subject.pytorch()], "liger_us": _liger(subject)}
     extras = _memory(subject.ours, "", *calls[0])

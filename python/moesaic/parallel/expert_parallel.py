@@ -35,6 +35,13 @@ def _never_compiled(method: Method) -> Method:
     return cast(Method, call)
 
 
+class _Options(NamedTuple):
+    per_pair: bool = False
+    pad_to: int = 1
+    result_dtype: torch.dtype | None = None
+    result_width: int | None = None
+
+
 class _Format(NamedTuple):
     """What decides the size of every message, out and back."""
 
@@ -52,12 +59,12 @@ class Handle:
 
     trip: Trip
     format: _Format
-    ids: Any = None  # local, for each token received
-    weights: Tensor | None = None
-    pairs: operators.Permuted | None = None  # with a row for each pair, the maps from tokens received to rows
-    rows: int = 0
-    anchor: Tensor | None = None
-    pad_to: int = 1
+    ids: Tensor  # local, for each token received
+    weights: Tensor | None
+    pairs: operators.Permuted | None  # with a row for each pair, the maps from the tokens received to those rows
+    rows: int
+    pad_to: int
+    anchor: Tensor  # see Arrive
 
     @property
     def sent(self) -> list[int]:
@@ -165,16 +172,33 @@ class ExpertParallel:
             biases = b1 is not None, b2 is not None
             return f"{trains=}, w2 {list(w2.shape[1:])}, {biases=}, {interleaved=}, {weight_on_input=}, {function}"
 
-        arrived = self._start(x, ids, weights, rehearse=rehearse).wait()
+        arrived = self._start(x, ids, weights, None, _Options(), rehearse).wait()
         with self._alone():
             results = local(arrived.rows, arrived.weights, arrived.ids)
-        return self._combine(results, arrived.handle, False).wait()
+        return self.combine(results, arrived.handle)
 
     @_never_compiled
     def dispatch(
         self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None, **options: Any
     ) -> Dispatched:
-        """Sends each token, once, to every rank that holds any of its experts.
+        """Sends each token, once, to every rank that holds any of its experts. `dispatch_async` lists the options."""
+        return self.dispatch_async(x, ids, weights, **options).wait()
+
+    @_never_compiled
+    def dispatch_async(
+        self,
+        x: Tensor,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        scales: Tensor | None = None,
+        per_pair: bool = False,
+        pad_to: int = 1,
+        result_dtype: torch.dtype | None = None,
+        result_width: int | None = None,
+        handle: Handle | None = None,
+    ) -> Pending[Dispatched]:
+        """`dispatch`, returning as soon as the rows are on their way.
 
         Args:
             x: [T, H] of any dtype. T may differ between ranks.
@@ -187,14 +211,24 @@ class ExpertParallel:
             result_width: their width; by default H.
             handle: in place of all but x and scales, repeats an earlier dispatch without exchanging counts.
         """
-        return self._dispatch(x, ids, weights, False, **options).wait()
+        options = _Options(per_pair, pad_to, result_dtype, result_width)
+        if handle is None:
+            return self._start(x, ids, weights, scales, options)
+        with self._alone():
+            if ids is not None or weights is not None or options != _Options():
+                raise _refusal("a handle comes with x and scales only.")
+            _check_matrices(len(handle.trip.row_map), x=x, scales=scales)
+            if (parts := packing.parts_of(x, scales))[:2] != handle.format.parts[:2]:
+                given = _Format(parts, handle.format.result)
+                raise _refusal(f"this call has {given}, but the handle was made for {handle.format}.")
+            incoming = handle.trip.go(x, scales)
 
-    @_never_compiled
-    def dispatch_async(
-        self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None, **options: Any
-    ) -> Pending[Dispatched]:
-        """`dispatch`, returning as soon as the rows are on their way."""
-        return self._dispatch(x, ids, weights, True, **options)
+        def finish() -> Dispatched:
+            arrived = packing.unpack(incoming.wait(), parts)
+            rows, _, anchor = Arrive.apply(x, None, handle.trip, arrived)
+            return _deliver(rows, arrived[1], dataclasses.replace(handle, anchor=anchor))
+
+        return Pending(finish)
 
     @_never_compiled
     def combine(self, rows: Tensor, handle: Handle) -> Tensor:
@@ -202,111 +236,11 @@ class ExpertParallel:
 
         Rows per token are added as they are. Rows per pair are multiplied by their weights, if the dispatch had any.
         """
-        return self._combine(rows, handle, False).wait()
+        return self.combine_async(rows, handle).wait()
 
     @_never_compiled
     def combine_async(self, rows: Tensor, handle: Handle) -> Pending[Tensor]:
         """`combine`, returning as soon as the rows are on their way. Leave `rows` unchanged until it has finished."""
-        return self._combine(rows, handle, True)
-
-    @_never_compiled
-    def load(self, ids: Tensor) -> Tensor:
-        """int64 [num_experts]: how often each expert occurs in the `ids` of all ranks."""
-        with self._alone():
-            counts = operators.permute(None, ids, self.num_experts).counts.long()
-        dist.all_reduce(counts, group=self.group)
-        return counts
-
-    def _dispatch(
-        self,
-        x: Tensor,
-        ids: Tensor | None,
-        weights: Tensor | None,
-        asynchronous: bool,
-        *,
-        scales: Tensor | None = None,
-        handle: Handle | None = None,
-        **options: Any,
-    ) -> Pending[Dispatched]:
-        if handle is None:
-            return self._start(x, ids, weights, asynchronous, scales, **options)
-        with self._alone():
-            if ids is not None or weights is not None or options:
-                raise _refusal("a handle comes with x and scales only.")
-            _check_matrices(len(handle.trip.row_map), x=x, scales=scales)
-            if (parts := packing.parts_of(x, scales))[:2] != handle.format.parts[:2]:
-                given = _Format(parts, handle.format.result)
-                raise _refusal(f"this call has {given}, but the handle was made for {handle.format}.")
-            incoming = handle.trip.go(x, scales, asynchronous=asynchronous)
-
-        def finish() -> Dispatched:
-            arrived = packing.unpack(incoming.wait(), parts)
-            rows, _, anchor = Arrive.apply(x, None, handle.trip, arrived)
-            return _deliver(rows, arrived[1], dataclasses.replace(handle, anchor=anchor))
-
-        return Pending(None, finish)
-
-    def _start(
-        self,
-        x: Tensor,
-        ids: Any,
-        weights: Tensor | None,
-        asynchronous: bool = False,
-        scales: Tensor | None = None,
-        *,
-        per_pair: bool = False,
-        pad_to: int = 1,
-        result_dtype: torch.dtype | None = None,
-        result_width: int | None = None,
-        rehearse: Callable[[bool], str] = lambda _: "",
-    ) -> Pending[Dispatched]:
-        agrees = self._fixed_format is None and isinstance(x, Tensor)
-        with self._together(x.device) if agrees else self._alone():
-            _check_matrices(None, x=x, ids=ids, weights=weights, scales=scales)
-            if ids is None or (weights is not None and (weights.shape != ids.shape or weights.dtype not in _FLOATS)):
-                raise _refusal("expected ids [T, k], and weights, if any, of the same shape in fp32, bf16 or fp16.")
-            if result_dtype not in (None, *_FLOATS):
-                raise _refusal(f"result_dtype is {result_dtype}, expected fp32, bf16 or fp16.")
-            _in_range("pad_to", pad_to, 1, 2**24 if per_pair else 1)
-            result = Part(
-                result_dtype or (x.dtype if x.dtype in _FLOATS else torch.bfloat16),
-                x.shape[1] if result_width is None else _in_range("result_width", result_width, 0, 2**31 - 1),
-            )
-            form = _Format(packing.parts_of(x, scales, ids, weights), result)
-            if self._fixed_format not in (None, form):
-                raise _refusal(f"this call has {form}, but the first one fixed {self._fixed_format}.")
-            table = self._placement.on(x.device)
-            row_map, counts = packing.layout(ids, table, self.ranks, self.capacity or 0)
-            options = rehearse(agrees)
-
-        if agrees:
-            gradients = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weights)]
-            claim = (
-                f"{self._placement.description}, capacity {self.capacity}; {form}; {per_pair=}, {gradients=} {options}"
-            )
-            sent, received = agree(self.group, x.device, claim, None if self.capacity else counts)
-        if self.capacity:
-            self._fixed_format = form
-            sent = received = [self.capacity] * self.ranks
-        trip = Trip(self.group, row_map, sent, received, self.capacity or 0)
-        with self._alone():
-            incoming = trip.go(x, scales, ids, weights, table, asynchronous=asynchronous)
-
-        def finish() -> Dispatched:
-            _, local_scales, local_ids, _ = arrived = packing.unpack(incoming.wait(), form.parts)
-            rows, local_weights, anchor = Arrive.apply(x, weights, trip, arrived)
-            pairs, count = None, len(rows)
-            if per_pair:
-                pairs = operators.permute(None, local_ids, len(self.local_experts), pad_to=pad_to)
-                most = local_ids.numel() + len(self.local_experts) * (pad_to - 1)
-                count = most // pad_to * pad_to if self.capacity else int(pairs.offsets[-1])
-            return _deliver(
-                rows, local_scales, Handle(trip, form, local_ids, local_weights, pairs, count, anchor, pad_to)
-            )
-
-        return Pending(None, finish)
-
-    def _combine(self, rows: Tensor, handle: Handle, asynchronous: bool) -> Pending[Tensor]:
         with self._alone():
             _check_matrices(handle.rows, rows=rows)
             if (Part.of(rows), rows.device) != (handle.format.result, handle.trip.row_map.device):
@@ -316,8 +250,62 @@ class ExpertParallel:
                 )
             if handle.pairs is not None:
                 rows = operators.unpermute(rows, handle.pairs.row_map, handle.weights)
-            result = handle.trip.come_back(rows, asynchronous)
-        return Pending(None, lambda: Return.apply(rows, handle.anchor, handle.trip, result))
+            result = handle.trip.come_back(rows)
+        return Pending(lambda: Return.apply(rows, handle.anchor, handle.trip, result))
+
+    @_never_compiled
+    def load(self, ids: Tensor) -> Tensor:
+        """int64 [num_experts]: how often each expert occurs in the `ids` of all ranks."""
+        with self._alone():
+            counts = operators.permute(None, ids, self.num_experts).counts.long()
+        dist.all_reduce(counts, group=self.group, async_op=True).wait()
+        return counts
+
+    def _start(
+        self,
+        x: Tensor,
+        ids: Any,
+        weights: Tensor | None,
+        scales: Tensor | None,
+        options: _Options,
+        rehearse: Callable[[bool], str] = lambda _: "",
+    ) -> Pending[Dispatched]:
+        """`rehearse` is told whether an agreement follows, and returns what else the ranks must agree on."""
+        agrees = self._fixed_format is None and isinstance(x, Tensor)
+        with self._together(x.device) if agrees else self._alone():
+            form = _check_dispatch(x, ids, weights, scales, options)
+            if self._fixed_format not in (None, form):
+                raise _refusal(f"this call has {form}, but the first one fixed {self._fixed_format}.")
+            table = self._placement.on(x.device)
+            row_map, counts = packing.layout(ids, table, self.ranks, self.capacity or 0)
+            experts = rehearse(agrees)
+
+        if agrees:
+            gradients = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weights)]
+            layout = f"{self._placement.description}, capacity {self.capacity}, per_pair={options.per_pair}"
+            claim = f"{layout}; {form}; {gradients=} {experts}"
+            sent, received = agree(self.group, x.device, claim, None if self.capacity else counts)
+        if self.capacity:
+            self._fixed_format = form
+            sent = received = [self.capacity] * self.ranks
+        trip = Trip(self.group, row_map, sent, received, self.capacity or 0)
+        with self._alone():
+            incoming = trip.go(x, scales, ids, weights, table)
+
+        def finish() -> Dispatched:
+            _, local_scales, local_ids, _ = arrived = packing.unpack(incoming.wait(), form.parts)
+            rows, local_weights, anchor = Arrive.apply(x, weights, trip, arrived)
+            pairs, count = self._pairs(local_ids, options.pad_to) if options.per_pair else (None, len(rows))
+            handle = Handle(trip, form, local_ids, local_weights, pairs, count, options.pad_to, anchor)
+            return _deliver(rows, local_scales, handle)
+
+        return Pending(finish)
+
+    def _pairs(self, local_ids: Tensor, pad_to: int) -> tuple[operators.Permuted, int]:
+        """The maps to expert order, and the number of rows: exact if the host may wait for it, else enough."""
+        pairs = operators.permute(None, local_ids, len(self.local_experts), pad_to=pad_to)
+        most = local_ids.numel() + len(self.local_experts) * (pad_to - 1)
+        return pairs, most // pad_to * pad_to if self.capacity else int(pairs.offsets[-1])
 
     @contextlib.contextmanager
     def _together(self, device: torch.device) -> Iterator[None]:
@@ -355,8 +343,23 @@ def _deliver(rows: Tensor, scales: Tensor | None, handle: Handle) -> Dispatched:
     if handle.pairs is None:
         return Dispatched(rows, scales, handle.ids, handle.weights, None, None, handle)
     where = (handle.pairs.row_map, handle.rows, handle.pad_to > 1 or handle.trip.capacity > 0)
-    rows, scales = (None if tensor is None else packing.Spread.apply(tensor, *where) for tensor in (rows, scales))
-    return Dispatched(rows, scales, None, None, handle.pairs.counts, handle.pairs.offsets, handle)
+    spread = (None if tensor is None else packing.Spread.apply(tensor, *where) for tensor in (rows, scales))
+    return Dispatched._make((*spread, None, None, handle.pairs.counts, handle.pairs.offsets, handle))
+
+
+def _check_dispatch(x: Tensor, ids: Any, weights: Tensor | None, scales: Tensor | None, options: _Options) -> _Format:
+    _check_matrices(None, x=x, ids=ids, weights=weights, scales=scales)
+    if ids is None:
+        raise _refusal("ids is missing.")
+    if weights is not None and (weights.shape != ids.shape or weights.dtype not in _FLOATS):
+        raise _refusal(f"weights is {Part.of(weights)}, expected fp32, bf16 or fp16 [T, {ids.shape[1]}].")
+    if options.result_dtype not in (None, *_FLOATS):
+        raise _refusal(f"result_dtype is {options.result_dtype}, expected fp32, bf16 or fp16.")
+    if _in_range("pad_to", options.pad_to, 1, 2**16) > 1 and not options.per_pair:
+        raise _refusal("pad_to needs per_pair=True.")
+    dtype = options.result_dtype or (x.dtype if x.dtype in _FLOATS else torch.bfloat16)
+    width = x.shape[1] if options.result_width is None else options.result_width
+    return _Format(packing.parts_of(x, scales, ids, weights), Part(dtype, _in_range("result_width", width, 0, 2**31)))
 
 
 def _refusal(message: str) -> ValueError:

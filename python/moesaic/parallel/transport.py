@@ -21,17 +21,21 @@ _HEADER_WORDS = 128
 class Pending(Generic[Value]):
     """An exchange under way. On a GPU, `wait` holds up the current stream and not the host."""
 
-    def __init__(self, work: dist.Work | None, finish: Callable[[], Value]) -> None:
+    def __init__(self, finish: Callable[[], Value], work: dist.Work | None = None) -> None:
         self._work, self._finish = work, finish
+        self._result: list[Value] = []
 
     def wait(self) -> Value:
-        return self._result
+        if not self._result:
+            if self._work is not None:
+                self._work.wait()
+            self._result.append(self._finish())
+        return self._result[0]
 
-    @functools.cached_property
-    def _result(self) -> Value:
-        if self._work is not None:
-            self._work.wait()
-        return self._finish()
+
+def _all_to_all(incoming: Tensor, outgoing: Tensor, received: Any, sent: Any, group: dist.ProcessGroup | None) -> Any:
+    # Always with a handle to wait on: under TORCH_NCCL_BLOCKING_WAIT nothing else enforces the timeout.
+    return dist.all_to_all_single(incoming, outgoing, received, sent, group, async_op=True)
 
 
 def agree(
@@ -46,7 +50,7 @@ def agree(
     headers = _blank_headers(claim, ranks, device).clone()
     if counts is not None:
         headers[0, :, 0] = counts
-    dist.all_to_all_single(headers[1], headers[0], group=group)
+    _all_to_all(headers[1], headers[0], None, None, group).wait()
     sent, received = headers.cpu().numpy()
     if (sent[:, 1:] != received[:, 1:]).any():
         claims: dict[bytes, list[str]] = {}
@@ -76,22 +80,20 @@ class Trip:
     received: list[int]  # rows from each rank
     capacity: int
 
-    def go(self, *tensors: Tensor | None, asynchronous: bool = False) -> Pending[Tensor]:
+    def go(self, x: Tensor, *others: Tensor | None) -> Pending[Tensor]:
         """Packs the arguments of `packing.pack` from x on, and brings the bytes that the other ranks have packed."""
-        buffer = packing.pack(self.row_map, sum(self.sent), *tensors, capacity=self.capacity)  # type: ignore[arg-type]
-        incoming, work = self._exchange(buffer, self.sent, self.received, asynchronous)
-        return Pending(work, lambda: incoming)
+        buffer = packing.pack(self.row_map, sum(self.sent), x, *others, capacity=self.capacity)
+        incoming, work = self._exchange(buffer, self.sent, self.received)
+        return Pending(lambda: incoming, work)
 
-    def come_back(self, rows: Tensor, asynchronous: bool = False) -> Pending[Tensor]:
+    def come_back(self, rows: Tensor) -> Pending[Tensor]:
         """Returns each received row to its token, and sums a token's rows in fp32, in the order of its slots."""
-        incoming, work = self._exchange(rows.detach().contiguous(), self.received, self.sent, asynchronous)
-        return Pending(work, lambda: unpermute(incoming, self.row_map))
+        incoming, work = self._exchange(rows.detach().contiguous(), self.received, self.sent)
+        return Pending(lambda: unpermute(incoming, self.row_map), work)
 
-    def _exchange(
-        self, outgoing: Tensor, sent: list[int], received: list[int], asynchronous: bool
-    ) -> tuple[Tensor, dist.Work | None]:
+    def _exchange(self, outgoing: Tensor, sent: list[int], received: list[int]) -> tuple[Tensor, dist.Work]:
         incoming = outgoing.new_empty(sum(received), outgoing.shape[1])
-        return incoming, dist.all_to_all_single(incoming, outgoing, received, sent, self.group, asynchronous)
+        return incoming, _all_to_all(incoming, outgoing, received, sent, self.group)
 
 
 class Arrive(torch.autograd.Function):
