@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from test_docs import blocks
 from torch.utils.checkpoint import checkpoint
 
 import moesaic
@@ -217,6 +218,15 @@ def wrappers_change_nothing(device, wrapper):
 @pytest.mark.parametrize("wrapper", ["checkpoint", "autocast", pytest.param("compile", marks=pytest.mark.compile)])
 def test_a_subgroup_under_pytorch_wrappers(ranks, wrapper):
     ranks.run(wrappers_change_nothing, wrapper)
+
+
+def the_manual_runs(device):
+    exec("\n".join(blocks("docs/expert-parallel.md", "python")), {})
+
+
+@pytest.mark.parametrize("ranks", GROUPS[1:2], indirect=True, ids=["cpu-3"])
+def test_the_examples_of_the_manual(ranks):
+    ranks.run(the_manual_runs)
 
 
 def a_long_row_crosses_once(device):
