@@ -155,6 +155,14 @@ def test_frozen_quantised_experts(device, quantization):
     assert set(check_gradients("moe", device, inputs)) == {"x", "logits"}
 
 
+def test_quantised_weights_that_are_not_frozen():
+    inputs = make_moe(4, 32, 32, 4, 2)
+    inputs["w2"] = moesaic.quantize(inputs["w2"], "int8")
+    inputs["w2"].scales.requires_grad_()
+    with pytest.raises(NotImplementedError, match="w2 is quantised"):
+        moesaic.moe(**inputs).sum().backward()
+
+
 @pytest.mark.tiles
 @pytest.mark.parametrize("layout", ["dense", "transposed"])
 @pytest.mark.parametrize(

@@ -90,6 +90,8 @@ def _experts_keeping_preactivations(call: Call) -> Tensor:
 
 @_gradient_of(_ops.experts_training, {"preactivations": 1})
 def _experts(call: Call, d_out: Tensor, _: None) -> Gradients:
+    _require_frozen(call, "w1")
+    _require_frozen(call, "w2")
     names = ("x", "weights", "w1", "w2", "b1", "b2")
     changes = {"d_out": d_out, "preactivations": None if call["recompute"] else call["preactivations"]}
     buffers = {f"{w}_buffer": call[f"{w}_buffer"] if w in call.needs else None for w in ("w1", "w2")}
@@ -171,12 +173,18 @@ def _invert(row_map: Tensor, weights: Tensor | None, rows: int) -> tuple[Tensor,
 
 @_gradient_of(_ops.grouped_gemm)
 def _grouped_gemm(call: Call, d_out: Tensor) -> Gradients:
+    _require_frozen(call, "b")
     return call.run_backward(_ops.grouped_gemm_backward, ("a", "b", "bias"), d_out=d_out)
 
 
 @_gradient_of(_ops.activate)
 def _activate(call: Call, d_out: Tensor) -> Gradients:
     return {"p": _ops.activate_backward(*call.arguments_of(_ops.activate_backward, d_out=d_out))}
+
+
+def _require_frozen(call: Call, w: str) -> None:
+    if call[f"{w}_element"] is not None and {w, f"{w}_scales", f"{w}_global_scales"} & set(call.needs):
+        raise NotImplementedError(f"moesaic: {w} is quantised and requires a gradient, expected frozen tensors.")
 
 
 def _refuse_second_derivative(*_: Any) -> None:

@@ -120,12 +120,13 @@ def route(
     shared_weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    scores = {
+    functions: dict[str, Callable[[Tensor], Tensor]] = {
         "softmax": _softmax,
         "sigmoid": torch.sigmoid,
         "sqrt_softplus": lambda z: functional.softplus(z, threshold=50).sqrt(),
         "sparsemixer": lambda z: z,
-    }[score](logits)
+    }
+    scores = functions[score](logits)
 
     if ids is None:
         grouped = top_groups is not None and top_groups < groups

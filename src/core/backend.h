@@ -31,11 +31,11 @@ class Backend {
   virtual void address(Run& run, const Address& step) const = 0;
   virtual void pack(Run& run, const Pack& step) const = 0;
 
-  virtual void weight_gradient(Run& run, const WeightGradient& /*step*/) const { no_backward(run); }
-  virtual void bias_gradient(Run& run, const BiasGradient& /*step*/) const { no_backward(run); }
-  virtual void activate_backward(Run& run, const ActivateBackward& /*step*/) const { no_backward(run); }
-  virtual void slot_dots(Run& run, const SlotDots& /*step*/) const { no_backward(run); }
-  virtual void route_backward(Run& run, const RouteBackward& /*step*/) const { no_backward(run); }
+  virtual void weight_gradient(Run& run, const WeightGradient& step) const = 0;
+  virtual void bias_gradient(Run& run, const BiasGradient& step) const = 0;
+  virtual void activate_backward(Run& run, const ActivateBackward& step) const = 0;
+  virtual void slot_dots(Run& run, const SlotDots& step) const = 0;
+  virtual void route_backward(Run& run, const RouteBackward& step) const = 0;
 
   // The two below are where a back end fuses steps.
   virtual void project(Run& run, const Gemm& up, const Gemm& down) const {
@@ -49,9 +49,6 @@ class Backend {
     project(run, layer.up, layer.down);
     combine(run, layer.combine);
   }
-
- private:
-  void no_backward(const Run& run) const { run.fail("the back end ", name(), " has no backward pass."); }
 };
 
 // Best first.
