@@ -25,8 +25,6 @@ struct Fp32Arithmetic {
 };
 
 #ifdef __AVX512BF16__
-using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
-
 // Rounds to bf16, and joins each lane of `low` with that of `high`.
 MOESAIC_INLINE Words pair_up(Floats low, Floats high) {
   const auto rounded = bit_cast<Shorts>(_mm512_cvtne2ps_pbh(high, low));

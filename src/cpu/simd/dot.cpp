@@ -22,18 +22,16 @@ constexpr int kGroup = kRegisters < 32     ? 2
 template <class Encoding, class Arithmetic, int kRows>
 class DotTile {
  public:
-  // Past the block's last output, the tile repeats it.
-  MOESAIC_INLINE DotTile(const Reader<Encoding>& reader, int64_t first_output) : reader_(reader) {
-    MOESAIC_UNROLL
-    for (int i = 0; i < kOutputs; ++i) outputs_[i] = smaller(first_output + i, reader.rows() - 1);
-  }
+  // `output_step` is 1, or 0 to compute one output four times.
+  MOESAIC_INLINE DotTile(const Reader<Encoding>& reader, int64_t first_output, int64_t output_step)
+      : reader_(reader.rows_from(first_output, output_step)) {}
 
   template <bool kWhole>
   MOESAIC_INLINE void add_chunk(const Words* rows, int64_t chunk) {
     rows += chunk * kOperands * kGroup<Encoding>;
     typename Encoding::Codes codes[kOutputs];
     MOESAIC_UNROLL
-    for (int i = 0; i < kOutputs; ++i) codes[i] = reader_.template codes<kWhole>(outputs_[i], chunk);
+    for (int i = 0; i < kOutputs; ++i) codes[i] = reader_.template codes<kWhole>(i, chunk);
     const auto weight = [&](int i, int operand) { return Arithmetic::operand(reader_.encoding(), codes[i], operand); };
 
     if constexpr (Encoding::kScaled) {
@@ -41,13 +39,13 @@ class DotTile {
       accumulate(unscaled, rows, weight);
       if (reader_.has_zeros()) [[unlikely]] {
         accumulate(unscaled, rows, [&](int i, int /*operand*/) {
-          const Floats offset = -reader_.zeros(outputs_[i], chunk);
+          const Floats offset = -reader_.zeros(i, chunk);
           return Arithmetic::operand({offset, offset}, 0);
         });
       }
       MOESAIC_UNROLL
       for (int i = 0; i < kOutputs; ++i) {
-        const Floats scales = reader_.scales(outputs_[i], chunk);
+        const Floats scales = reader_.scales(i, chunk);
         MOESAIC_UNROLL
         for (int row = 0; row < kRows; ++row) sums_[i][row] += unscaled[i][row] * scales;
       }
@@ -80,39 +78,71 @@ class DotTile {
     }
   }
 
-  const Reader<Encoding>& reader_;
-  int64_t outputs_[kOutputs];
+  Reader<Encoding> reader_;
   Floats sums_[kOutputs][kRows] = {};
 };
 
+// Prefetches the upcoming block, with one request for each load from the present one and no branch.
+// Rows that adjoin are requested in the order of their addresses, which memory serves fastest. Every
+// group of rows passes over the weights once, and requests its share.
+class Lookahead {
+ public:
+  Lookahead(const Rectangle& upcoming, int64_t chunks, int64_t groups) : next_(upcoming.data) {
+    const bool adjoining = upcoming.stride == upcoming.bytes;
+    const int64_t chunk_bytes = ceil_div(upcoming.bytes, chunks);
+    per_load_ = adjoining ? ceil_div(chunk_bytes, groups) : upcoming.stride;
+    per_chunk_ = adjoining ? kOutputs * per_load_ : chunk_bytes;
+    per_tile_ = kOutputs * upcoming.stride / groups - chunks * per_chunk_;
+  }
+
+  MOESAIC_INLINE void step() {
+    MOESAIC_UNROLL
+    for (int i = 0; i < kOutputs; ++i) prefetch_line(next_ + i * per_load_);
+    next_ += per_chunk_;
+  }
+  MOESAIC_INLINE void end_tile() { next_ += per_tile_; }
+
+ private:
+  const char* next_;
+  int64_t per_load_;
+  int64_t per_chunk_;
+  int64_t per_tile_;
+};
+
 template <class Encoding, class Arithmetic, int kRows>
-[[gnu::noinline, gnu::flatten]] void multiply_group(const Reader<Encoding>& shared_reader, const Words* rows, Sums sums,
-                                                    Prefetcher& shared_prefetcher) {
-  const Reader<Encoding> reader = shared_reader;
-  Prefetcher prefetcher = shared_prefetcher;
+[[gnu::noinline, gnu::flatten]] void multiply_group(const Reader<Encoding>& reader, const Words* rows, Sums sums, Lookahead& shared_lookahead) {
+  Lookahead lookahead = shared_lookahead;
+  const int64_t outputs = reader.rows();
   const int64_t whole_chunks = reader.whole_chunks();
-  for (int64_t output = 0; output < reader.rows(); output += kOutputs) {
-    DotTile<Encoding, Arithmetic, kRows> tile(reader, output);
+  const bool ragged = whole_chunks < reader.chunks();
+  for (int64_t output = 0; output < outputs;) {
+    const bool full = output + kOutputs <= outputs;
+    DotTile<Encoding, Arithmetic, kRows> tile(reader, output, full ? 1 : 0);
     for (int64_t chunk = 0; chunk < whole_chunks; ++chunk) {
-      prefetcher.step();
+      lookahead.step();
       tile.template add_chunk<true>(rows, chunk);
     }
-    if (whole_chunks < reader.chunks()) tile.template add_chunk<false>(rows, whole_chunks);
+    if (ragged) {
+      lookahead.step();
+      tile.template add_chunk<false>(rows, whole_chunks);
+    }
     tile.write({sums.at(0, output), sums.stride});
+    lookahead.end_tile();
+    output += full ? kOutputs : 1;
   }
-  shared_prefetcher = prefetcher;
+  shared_lookahead = lookahead;
 }
 
 template <class Encoding, class Arithmetic>
 void multiply_block(const BlockProduct& product) {
   const Reader<Encoding> reader(product.weights, product.block);
   const Batch& batch = product.batch;
-  const int64_t tiles = ceil_div(batch.rows, kGroup<Encoding>) * ceil_div(reader.rows(), kOutputs);
-  Prefetcher prefetcher(product.upcoming, tiles * reader.whole_chunks());
+  // A null address would cost a walk of the page tables for each request.
+  const Rectangle upcoming = product.upcoming.rows > 0 ? product.upcoming : Rectangle{reader.address(0)};
+  Lookahead lookahead(upcoming, reader.chunks(), ceil_div(batch.rows, kGroup<Encoding>));
   for (int64_t row = 0; row < batch.rows; row += kGroup<Encoding>) {
     with_count<kGroup<Encoding>>(batch.rows - row, [&](auto rows) {
-      multiply_group<Encoding, Arithmetic, rows>(reader, batch.at(row, 0),
-                                                 {product.sums.at(row, 0), product.sums.stride}, prefetcher);
+      multiply_group<Encoding, Arithmetic, rows>(reader, batch.at(row, 0), {product.sums.at(row, 0), product.sums.stride}, lookahead);
     });
   }
 }
@@ -124,7 +154,7 @@ Method dot_method(const WeightStack& weights, bool in_bf16) {
     return staged_for<Arithmetic, Encoding::kPhases>(kGroup<Encoding>, multiply_block<Encoding, Arithmetic>);
   });
   method.strip_outputs = kStripOutputs;
-  method.block_outputs = kBlockOutputs;
+  method.block_outputs = weights.format == Format::kPlain ? kBlockOutputs : kStripOutputs;
   method.block_inputs = weights.inputs;
   return method;
 }

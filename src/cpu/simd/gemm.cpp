@@ -14,7 +14,7 @@ namespace moesaic::cpu::MOESAIC_ISA {
 namespace {
 
 constexpr int64_t kMostRows = 256;
-constexpr int64_t kTransposedGranule = 128;
+constexpr int64_t kTransposedGranule = 256;
 
 // What all the threads agree on.
 class Plan {
@@ -31,10 +31,13 @@ class Plan {
   [[nodiscard]] bool has_chunks() const { return has_chunks_; }
   [[nodiscard]] int64_t most_rows() const { return smaller(kMostRows, larger(step_.out.rows, 1)); }
 
+  // Changes only at powers of two, so that Buffers can try them all.
   [[nodiscard]] Method method(int64_t rows) const {
+    int64_t bound = 1;
+    while (bound < rows) bound *= 2;
     const bool in_bf16 = step_.in.dtype == DType::kBFloat16;
-    if (has_chunks_ && !transposed_ && rows <= kFewRows) return dot_method(step_.weights, in_bf16);
-    return panel_method(step_.weights, in_bf16, has_chunks_, rows);
+    if (has_chunks_ && !transposed_ && bound <= kFewRows) return dot_method(step_.weights, in_bf16);
+    return panel_method(step_.weights, in_bf16, has_chunks_, bound);
   }
 
   [[nodiscard]] int64_t granule() const { return transposed_ ? kTransposedGranule : method(most_rows()).block_outputs; }
@@ -46,7 +49,7 @@ class Plan {
   bool transposed_;
 };
 
-// The bytes of a thread's buffers. The smallest and the largest batch between them need the most.
+// The bytes of a thread's buffers. They hold a batch of any size.
 struct Buffers {
   int64_t batch = 0;
   int64_t sums = 0;
@@ -54,13 +57,12 @@ struct Buffers {
   int64_t scales = 0;
 
   Buffers(const Gemm& step, const Plan& plan) {
-    const int64_t sizes[] = {smaller(kFewRows, plan.most_rows()), plan.most_rows()};
-    for (const int64_t size : sizes) {
+    for (int64_t size = 1; size < 2 * plan.most_rows(); size *= 2) {
       const Method method = plan.method(size);
-      const int64_t rows = round_up(size, method.group);
+      const int64_t rows = round_up(smaller(size, plan.most_rows()), method.group);
       batch = larger(batch, 4 * rows * round_up(step.weights.inputs, method.chunk) / method.depth);
       sums = larger(sums, 4 * rows * sums_stride(plan, method));
-      panels = larger(panels, 4 * method.block_outputs * round_up(method.block_inputs, method.chunk) / method.depth);
+      panels = larger(panels, method.panel_bytes);
       scales = larger(scales, StoredWeights::scratch_bytes(step.weights, method.block_outputs, method.block_inputs));
     }
   }

@@ -50,6 +50,7 @@ struct Method {
   int64_t strip_outputs = 0;
   int64_t block_outputs = 0;
   int64_t block_inputs = 0;
+  int64_t panel_bytes = 0;
 };
 
 // Puts the inputs in the order in which an encoding with kPhases yields its weights.
@@ -80,7 +81,7 @@ MOESAIC_INLINE void with_count(int64_t count, const Visitor& visit) {
   visit(std::integral_constant<int, kMost>());
 }
 
-inline constexpr int64_t kFewRows = 12;
+inline constexpr int64_t kFewRows = 16;
 
 // For few rows, and weights whose chunks run along the inputs.
 Method dot_method(const WeightStack& weights, bool in_bf16);

@@ -11,10 +11,12 @@ namespace moesaic::cpu::MOESAIC_ISA {
 namespace {
 
 constexpr int64_t kWideStrip = 256;
-constexpr int64_t kShallowWords = 32;
+constexpr int64_t kKnobA = 2048;
+constexpr int64_t kKnobB = 32768;
+constexpr int64_t kKnobC = 32768;
 constexpr int64_t kCachedBatchBytes = 524288;
 
-// Where a block's panels lie, one after another.
+// Panels that lie one after another.
 template <class Arithmetic>
 struct Panels {
   static constexpr int kVectors = PanelKernel<Arithmetic>::kVectors;
@@ -23,138 +25,170 @@ struct Panels {
   int64_t words;
 
   // `vector` counts outputs in vectors.
-  [[nodiscard]] MOESAIC_INLINE Words& at(int64_t word, uint64_t vector) const {
+  [[nodiscard]] MOESAIC_INLINE Words& at(int64_t word, int64_t vector) const {
     return data[(vector / kVectors * words + word) * kVectors + vector % kVectors];
   }
 };
 
+// A packer is made for a block. pack() fills panels with the kOutputs outputs from `first` on, and steps
+// the prefetcher once for each kLanes vectors that it writes. Its kPhases is the order of the inputs.
+
 // Stored rows are outputs: transposes squares of words, and leaves the inputs in the order of phases.
 template <class Encoding, class Arithmetic>
-struct OutputRowsPacker {
+class OutputRowsPacker {
+ public:
   static constexpr int kPhases = Encoding::kPhases;
+  static constexpr int kOutputs = PanelKernel<Arithmetic>::kOutputs;
+
+  explicit OutputRowsPacker(const BlockProduct& product) : reader_(product.weights, product.block) {}
+
+  [[gnu::flatten]] void pack(int64_t first, Panels<Arithmetic> panels, Prefetcher& shared_prefetcher) const {
+    Prefetcher prefetcher = shared_prefetcher;
+    for (int vector = 0; vector < kOutputs / kLanes; ++vector) {
+      // Outputs past the block's last one repeat an earlier one.
+      const int64_t row = smaller(first + int64_t{vector} * kLanes, reader_.rows() - 1);
+      const int64_t rows = reader_.rows() - row;
+      const Reader<Encoding> reader = reader_.rows_from(row, 1);
+      const int64_t whole_chunks = rows >= kLanes ? reader.whole_chunks() : 0;
+      for (int64_t chunk = 0; chunk < reader.chunks(); ++chunk) {
+        Words* out = &panels.at(chunk * kOperands * kLanes, vector);
+        if (chunk < whole_chunks) {
+          pack_chunk<true>(reader, kLanes, chunk, out, prefetcher);
+        } else {
+          pack_chunk<false>(reader, rows, chunk, out, prefetcher);
+        }
+      }
+    }
+    shared_prefetcher = prefetcher;
+  }
+
+ private:
   static constexpr int kOperands = kPhases / Arithmetic::kDepth;
 
   template <bool kWhole>
-  static MOESAIC_INLINE void pack_chunk(const Reader<Encoding>& reader, int64_t first_row, int64_t chunk, Words* out,
-                                        Prefetcher& prefetcher) {
+  static MOESAIC_INLINE void pack_chunk(const Reader<Encoding>& reader, int64_t rows, int64_t chunk, Words* out, Prefetcher& prefetcher) {
     Words squares[kOperands][kLanes];
-    const auto row_of = [&](int lane) {
-      return kWhole ? first_row + lane : smaller(first_row + lane, reader.rows() - 1);
-    };
     if constexpr (Encoding::kScaled) {
+#pragma GCC unroll 1
       for (int lane = 0; lane < kLanes; ++lane) {
+        const int64_t row = smaller(lane, rows - 1);
         Floats phases[kPhases];
-        reader.dequantise(reader.template codes<kWhole>(row_of(lane), chunk), row_of(lane), chunk, phases);
+        reader.dequantise(reader.template codes<kWhole>(row, chunk), row, chunk, phases);
         MOESAIC_UNROLL
         for (int i = 0; i < kOperands; ++i) squares[i][lane] = Arithmetic::operand(phases, i);
       }
     } else {
       MOESAIC_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
-        squares[0][lane] =
-            Arithmetic::operand(reader.encoding(), reader.template codes<kWhole>(row_of(lane), chunk), 0);
+        const auto codes = reader.template codes<kWhole>(smaller(lane, rows - 1), chunk);
+        squares[0][lane] = Arithmetic::operand(reader.encoding(), codes, 0);
       }
     }
-    for (const auto& rows : squares) {
+#pragma GCC unroll 1
+    for (const auto& operands : squares) {
       Words square[kLanes];
       MOESAIC_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = rows[lane];
+      for (int lane = 0; lane < kLanes; ++lane) square[lane] = operands[lane];
       transpose(square);
       MOESAIC_UNROLL
-      for (int word = 0; word < kLanes; ++word, out += Panels<Arithmetic>::kVectors) *out = square[word];
+      for (int word = 0; word < kLanes; ++word, out += kOutputs / kLanes) *out = square[word];
       prefetcher.step();
     }
   }
 
-  [[gnu::flatten]] static void pack(const BlockProduct& product, Panels<Arithmetic> panels,
-                                    Prefetcher& shared_prefetcher) {
-    const Reader<Encoding> reader(product.weights, product.block);
-    Prefetcher prefetcher = shared_prefetcher;
-    for (int64_t row = 0; row < round_up(reader.rows(), PanelKernel<Arithmetic>::kOutputs); row += kLanes) {
-      const int64_t whole_chunks = row + kLanes <= reader.rows() ? reader.whole_chunks() : 0;
-      for (int64_t chunk = 0; chunk < reader.chunks(); ++chunk) {
-        Words* out = &panels.at(chunk * kOperands * kLanes, row / kLanes);
-        if (chunk < whole_chunks) {
-          pack_chunk<true>(reader, row, chunk, out, prefetcher);
-        } else {
-          pack_chunk<false>(reader, row, chunk, out, prefetcher);
-        }
-      }
-    }
-    shared_prefetcher = prefetcher;
-  }
+  Reader<Encoding> reader_;
 };
 
 // Stored rows are inputs: lanes already run along the outputs, and inputs keep their order.
 template <class Encoding, class Arithmetic>
-struct InputRowsPacker {
+class InputRowsPacker {
   static constexpr int kDepth = Arithmetic::kDepth;
+  static constexpr int kChunkVectors = Encoding::kPhases;
+  static constexpr int kVectors = larger(kChunkVectors, Panels<Arithmetic>::kVectors);
+  static constexpr int kChunks = kVectors / kChunkVectors;
+
+ public:
   static constexpr int kPhases = kDepth;
-  static constexpr int kVectors = Encoding::kPhases;  // of outputs in a chunk
+  static constexpr int kOutputs = kVectors * kLanes;
 
-  // Rows past the last input are zero.
-  static MOESAIC_INLINE void pack_chunk(const Reader<Encoding>& reader, int64_t first_row, int64_t chunk,
-                                        Words (&out)[kVectors]) {
-#ifdef __AVX512BF16__
-    if constexpr (std::is_same_v<Encoding, Bf16Pairs>) {
-      const auto read = [&](int64_t row) {
-        return bit_cast<Shorts>(row < reader.rows() ? reader.codes(row, chunk) : Words{});
-      };
-      const Shorts low = read(first_row);
-      const Shorts high = read(first_row + 1);
-      out[0] = bit_cast<Words>(shuffle<zipped_lanes<2 * kLanes, 0>>(low, high));
-      out[1] = bit_cast<Words>(shuffle<zipped_lanes<2 * kLanes, 1>>(low, high));
-    } else
-#endif
-    {
-      Floats rows[kDepth][kVectors] = {};
-      MOESAIC_UNROLL
-      for (int i = 0; i < kDepth; ++i) {
-        const int64_t row = first_row + i;
-        if (row >= reader.rows()) continue;
-        reader.dequantise(reader.codes(row, chunk), row, chunk, rows[i]);
-        zip(rows[i]);
-      }
-      MOESAIC_UNROLL
-      for (int i = 0; i < kVectors; ++i) out[i] = Arithmetic::operand({rows[0][i], rows[kDepth - 1][i]}, 0);
-    }
-  }
+  explicit InputRowsPacker(const BlockProduct& product) : reader_(product.weights, product.block) {}
 
-  [[gnu::flatten]] static void pack(const BlockProduct& product, Panels<Arithmetic> panels,
-                                    Prefetcher& shared_prefetcher) {
-    const Reader<Encoding> reader(product.weights, product.block);
+  [[gnu::flatten]] void pack(int64_t first, Panels<Arithmetic> panels, Prefetcher& shared_prefetcher) const {
+    const Reader<Encoding> reader = reader_;
     Prefetcher prefetcher = shared_prefetcher;
-    const int64_t vectors = round_up(product.block.outputs.size, PanelKernel<Arithmetic>::kOutputs) / kLanes;
-    int64_t unpaced = 0;
+    const int64_t chunk = first / kOutputs * kChunks;
+    const int64_t whole_words = chunk + kChunks <= reader.whole_chunks() ? reader.rows() / kDepth : 0;
     for (int64_t word = 0; word < panels.words; ++word) {
-      for (int64_t chunk = 0; chunk < reader.chunks(); ++chunk) {
-        Words operands[kVectors];
-        pack_chunk(reader, word * kDepth, chunk, operands);
-        MOESAIC_UNROLL
-        for (int i = 0; i < kVectors; ++i) panels.at(word, chunk * kVectors + i) = operands[i];
+      if (word < whole_words) [[likely]] {
+        pack_word<true>(reader, word, chunk, panels);
+      } else {
+        pack_word<false>(reader, word, chunk, panels);
       }
-      for (int64_t vector = reader.chunks() * kVectors; vector < vectors; ++vector) panels.at(word, vector) = Words{};
-      for (unpaced += vectors; unpaced >= kLanes; unpaced -= kLanes) prefetcher.step();
+      if (word * kVectors % kLanes == 0) prefetcher.step();
     }
     shared_prefetcher = prefetcher;
   }
+
+ private:
+  // What lies outside the block is zero.
+  template <bool kWhole>
+  static MOESAIC_INLINE void pack_word(const Reader<Encoding>& reader, int64_t word, int64_t first_chunk, Panels<Arithmetic> panels) {
+    MOESAIC_UNROLL
+    for (int i = 0; i < kChunks; ++i) {
+      const int64_t chunk = first_chunk + i;
+      const int64_t rows = kWhole ? kDepth : chunk < reader.chunks() ? reader.rows() - word * kDepth : 0;
+      Words operands[kChunkVectors];
+      read_chunk<kWhole>(reader, word * kDepth, rows, chunk, operands);
+      MOESAIC_UNROLL
+      for (int j = 0; j < kChunkVectors; ++j) panels.at(word, i * kChunkVectors + j) = operands[j];
+    }
+  }
+
+  template <bool kWhole>
+  static MOESAIC_INLINE void read_chunk(const Reader<Encoding>& reader, int64_t row, int64_t rows, int64_t chunk, Words (&out)[kChunkVectors]) {
+    if constexpr (std::is_same_v<Encoding, Bf16Pairs>) {
+      const auto low = bit_cast<Shorts>(rows > 0 ? reader.template codes<kWhole>(row, chunk) : Words{});
+      const auto high = bit_cast<Shorts>(rows > 1 ? reader.template codes<kWhole>(row + 1, chunk) : Words{});
+      out[0] = bit_cast<Words>(shuffle<zipped_lanes<2 * kLanes, 0>>(low, high));
+      out[1] = bit_cast<Words>(shuffle<zipped_lanes<2 * kLanes, 1>>(low, high));
+    } else {
+      Floats values[kDepth][kChunkVectors] = {};
+      MOESAIC_UNROLL
+      for (int i = 0; i < kDepth; ++i) {
+        if (i >= rows) continue;
+        reader.dequantise(reader.template codes<kWhole>(row + i, chunk), row + i, chunk, values[i]);
+        zip(values[i]);
+      }
+      MOESAIC_UNROLL
+      for (int i = 0; i < kChunkVectors; ++i) out[i] = Arithmetic::operand({values[0][i], values[kDepth - 1][i]}, 0);
+    }
+  }
+
+  Reader<Encoding> reader_;
 };
 
 // Any strides and any blocks of scales, one weight at a time.
-struct ElementPacker {
+class ElementPacker {
+ public:
   static constexpr int kPhases = 1;
+  static constexpr int kOutputs = PanelKernel<Fp32Arithmetic>::kOutputs;
 
-  static void pack(const BlockProduct& product, Panels<Fp32Arithmetic> panels, Prefetcher& /*prefetcher*/) {
-    const auto& [expert, outputs, inputs] = product.block;
-    for (int64_t output = 0; output < PanelKernel<Fp32Arithmetic>::kOutputs; ++output) {
-      for (int64_t input = 0; input < panels.words; ++input) {
-        const bool inside = output < outputs.size && input < inputs.size;
-        const float weight =
-            inside ? weight_at(product.weights.stack(), expert, outputs.first + output, inputs.first + input) : 0.F;
-        panels.at(input, output / kLanes)[output % kLanes] = bit_cast<uint32_t>(weight);
+  explicit ElementPacker(const BlockProduct& product) : weights_(product.weights.stack()), block_(product.block) {}
+
+  void pack(int64_t first, Panels<Fp32Arithmetic> panels, Prefetcher& /*prefetcher*/) const {
+    for (int i = 0; i < kOutputs; ++i) {
+      const int64_t output = block_.outputs.first + first + i;
+      for (int64_t word = 0; word < panels.words; ++word) {
+        const bool inside = output < block_.outputs.end() && word < block_.inputs.size;
+        const float weight = inside ? weight_at(weights_, block_.expert, output, block_.inputs.first + word) : 0.F;
+        panels.at(word, i / kLanes)[i % kLanes] = bit_cast<uint32_t>(weight);
       }
     }
   }
+
+ private:
+  const WeightStack& weights_;
+  Block block_;
 };
 
 template <class Packer, class Arithmetic>
@@ -164,18 +198,18 @@ void multiply_block(const BlockProduct& product) {
   const auto& [expert, outputs, inputs] = product.block;
   const Panels<Arithmetic> panels{product.panels, round_up(inputs.size, Packer::kPhases * kLanes) / Arithmetic::kDepth};
 
-  // Packers step once for each kLanes vectors that they write.
   const int64_t words = ceil_div(outputs.size, Kernel::kOutputs) * panels.words;
   const int64_t steps =
       words * Kernel::kVectors / kLanes + words / Kernel::kWordsPerStep * ceil_div(batch.rows, Kernel::kRows);
   Prefetcher prefetcher(product.upcoming, steps);
-  Packer::pack(product, panels, prefetcher);
+  const Packer packer(product);
 
   for (int64_t output = 0; output < outputs.size; output += Kernel::kOutputs) {
+    if (output % Packer::kOutputs == 0) packer.pack(output, panels, prefetcher);
     for (int64_t row = 0; row < batch.rows; row += Kernel::kRows) {
       const PanelProduct tile = {
           .rows = batch.at(row, inputs.first / (Arithmetic::kDepth * kLanes)),
-          .panel = &panels.at(0, output / kLanes),
+          .panel = &panels.at(0, output % Packer::kOutputs / kLanes),
           .vectors = panels.words / kLanes,
           .sums = {product.sums.at(row, output), product.sums.stride},
           .accumulate = inputs.first > 0,
@@ -191,6 +225,7 @@ Method method_of() {
   Method method = staged_for<Arithmetic, Packer::kPhases>(Kernel::kRows, multiply_block<Packer, Arithmetic>);
   method.strip_outputs = method.block_outputs = Kernel::kOutputs;
   method.block_inputs = Kernel::kWords * Arithmetic::kDepth;
+  method.panel_bytes = 4 * Packer::kOutputs * Kernel::kWords;
   return method;
 }
 
@@ -204,8 +239,10 @@ Method panel_method(const WeightStack& weights, bool in_bf16, bool has_chunks, i
                       : method_of<OutputRowsPacker<Encoding, Arithmetic>, Arithmetic>();
   });
   if (transposed) {
-    method.strip_outputs = method.block_outputs = kWideStrip;
-    if (rows <= kFewRows) method.block_inputs = kShallowWords * method.depth;
+    const int64_t widest = larger(kWideStrip, smaller(kKnobA, kKnobB / rows / kWideStrip * kWideStrip));
+    method.strip_outputs = method.block_outputs = smaller(widest, round_up(larger(weights.outputs, 1), kWideStrip));
+    const int64_t words = round_up(kKnobC / method.block_outputs, kLanes);
+    method.block_inputs = smaller(method.block_inputs, words * method.depth);
   } else if (rows * weights.inputs * 4 / method.depth > kCachedBatchBytes) {
     method.strip_outputs = kWideStrip;
   }

@@ -5,6 +5,9 @@
 
 namespace moesaic::cpu::MOESAIC_ISA {
 
+// Into the second cache. The address need not be valid.
+MOESAIC_INLINE void prefetch_line(const char* address) { __builtin_prefetch(address, 0, 2); }
+
 // Rows of bytes, `stride` apart.
 struct Rectangle {
   const char* data = nullptr;
@@ -19,8 +22,8 @@ class Prefetcher {
  public:
   Prefetcher(Rectangle area, int64_t steps) {
     if (area.stride == area.bytes) area = {area.data, 1, area.rows * area.bytes, 0};
-    next_ = reinterpret_cast<uintptr_t>(area.data);
-    const auto misalignment = static_cast<int64_t>(area.stride % kLine == 0 ? next_ % kLine : kLine - 1);
+    next_ = area.data;
+    const auto misalignment = static_cast<int64_t>(area.stride % kLine == 0 ? reinterpret_cast<uintptr_t>(next_) % kLine : kLine - 1);
     row_lines_ = left_in_row_ = ceil_div(area.bytes + misalignment, kLine);
     gap_ = area.stride - row_lines_ * kLine;
     left_ = area.bytes == 0 ? 0 : area.rows * row_lines_;
@@ -29,7 +32,7 @@ class Prefetcher {
 
   MOESAIC_INLINE void step() {
     for (int64_t count = smaller(pace_, left_); count > 0; --count, --left_) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+      prefetch_line(next_);
       next_ += kLine;
       if (--left_in_row_ == 0) {
         next_ += gap_;
@@ -41,7 +44,7 @@ class Prefetcher {
  private:
   static constexpr int64_t kLine = 64;
 
-  uintptr_t next_;  // not a pointer, since it runs past the weights
+  const char* next_;
   int64_t row_lines_;
   int64_t left_in_row_;
   int64_t gap_;

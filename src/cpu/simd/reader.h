@@ -39,9 +39,9 @@ class StoredWeights {
   struct Scales {
     const float* scales = nullptr;
     const float* zeros = nullptr;  // optional
+    const uint32_t* lane_blocks = nullptr;  // the block of each lane of each chunk
+    int64_t corner = 0;  // a block's index is corner + row * stride + block
     int64_t stride = 0;
-    const uint32_t* lane_blocks = nullptr;  // the column of `scales` for each lane of each chunk,
-    uint32_t first_block = 0;               // once this is subtracted
   };
   // The result lasts until the next call.
   [[nodiscard]] Scales decode_scales(const Block& block) const;
@@ -69,6 +69,17 @@ class Reader {
     if constexpr (Encoding::kScaled) scales_ = weights.decode_scales(block);
   }
 
+  // A reader whose row i is row first + i * step of this one.
+  [[nodiscard]] MOESAIC_INLINE Reader rows_from(int64_t first, int64_t step) const {
+    Reader result = *this;
+    result.area_.data = address(first);
+    result.area_.stride *= step;
+    result.scales_.corner += first * scales_.stride;
+    result.scales_.stride *= step;
+    return result;
+  }
+
+  [[nodiscard]] const char* address(int64_t row) const { return area_.data + row * area_.stride; }
   [[nodiscard]] const Encoding& encoding() const { return encoding_; }
   [[nodiscard]] int64_t rows() const { return area_.rows; }
   [[nodiscard]] int64_t chunks() const { return ceil_div(area_.bytes, kChunkBytes); }
@@ -77,11 +88,8 @@ class Reader {
   // A chunk that is not whole ends in zero bytes.
   template <bool kWhole>
   [[nodiscard]] MOESAIC_INLINE Codes codes(int64_t row, int64_t chunk) const {
-    const char* address = area_.data + row * area_.stride + chunk * kChunkBytes;
-    return kWhole ? load<Codes>(address) : load_first<Codes>(address, area_.bytes - chunk * kChunkBytes);
-  }
-  [[nodiscard]] MOESAIC_INLINE Codes codes(int64_t row, int64_t chunk) const {
-    return chunk < whole_chunks() ? codes<true>(row, chunk) : codes<false>(row, chunk);
+    const char* bytes = address(row) + chunk * kChunkBytes;
+    return kWhole ? load<Codes>(bytes) : load_first<Codes>(bytes, area_.bytes - chunk * kChunkBytes);
   }
 
   [[nodiscard]] bool has_zeros() const { return scales_.zeros != nullptr; }
@@ -113,7 +121,7 @@ class Reader {
 
   MOESAIC_INLINE Floats by_lane(const float* values, int64_t row, int64_t chunk) const {
     const uint32_t* blocks = scales_.lane_blocks + chunk * kLanes;
-    const float* first = values + row * scales_.stride + (blocks[0] - scales_.first_block);
+    const float* first = values + (scales_.corner + blocks[0] + row * scales_.stride);
     return look_up(load<Floats>(first), load<Words>(blocks) - blocks[0]);
   }
 

@@ -32,6 +32,7 @@ inline constexpr int kRegisters = 16;
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
 using HalfWords = uint16_t __attribute__((vector_size(kVectorBytes / 2)));  // one for each lane
 
 MOESAIC_INLINE constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
