@@ -39,7 +39,7 @@ def check(operator, backend, device, inputs):
     expected = getattr(reference, operator)
     actual = getattr(moesaic, operator)(**to(device, inputs))
     plain = dict(inputs)
-    if backend.name.startswith("sm90") and inputs.get("w1", inputs.get("b")).element == "fp8":
+    if backend.name.startswith("hopper") and inputs.get("w1", inputs.get("b")).element == "fp8":
         if operator == "grouped_gemm":
             plain["a"] = through_fp8(inputs["a"])
         else:

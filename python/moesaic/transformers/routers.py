@@ -79,7 +79,7 @@ class Rule:
         return getattr(router, _BIAS) if self.bias else None
 
     def __str__(self) -> str:
-        defaults = inspect.signature(operators.route).parameters
+        defaults = inspect.signature(reference.route).parameters
         chosen = [f"{name}={value}" for name, value in self.options.items() if value != defaults[name].default]
         notes = ["selection bias"] * bool(self.bias) + ["not in training"] * (not self.in_training)
         return f"fused router: {', '.join(chosen + notes)}"
