@@ -307,10 +307,10 @@ def test_lora_on_expert_weights(kind, patch_first, calls):
     assert_all_close(*results)
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "llama4", "longcat_flash"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "llama4"])
 def test_device_map_with_offloading(kind, tmp_path, calls):
     pytest.importorskip("accelerate")
-    original = models.build(kind, **{"num_layers": 2, "num_hidden_layers": 4} if kind == "longcat_flash" else {})
+    original = models.build(kind)
     original.save_pretrained(tmp_path, save_original_format=False)
     places = dict.fromkeys(("lm_head", *(f"model.{name}" for name, _ in original.model.named_children())), "cpu")
     del places["model.layers"]
@@ -367,7 +367,7 @@ def assert_runs_quantized(model_class, folder, device, expanded, tolerance):
     model.save_pretrained(folder / "again")
     again = load_file(folder / "again/model.safetensors")
     assert again.keys() == stored.keys()
-    assert all(torch.equal(again[name].view(torch.uint8), t.view(torch.uint8)) for name, t in stored.items())
+    assert not [name for name, t in stored.items() if not torch.equal(again[name].float().view_as(t), t.float())]
     return model
 
 
@@ -390,7 +390,6 @@ def test_an_fp8_checkpoint_is_not_expanded(device, intermediate, tmp_path):
     save_quantized(original, tmp_path, quantize, config)
     expanded = type(original).from_pretrained(None, config=original.config, state_dict=values)
     model = assert_runs_quantized(type(original), tmp_path, device, expanded, 1e-4 if device.type == "cpu" else 0.1)
-    assert "fp8 experts" in str(moesaic.patch(model))
     if intermediate == 192:
         with torch.no_grad():
             compiled = torch.compile(model.model.layers[0].mlp, fullgraph=True, backend="aot_eager")

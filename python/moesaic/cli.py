@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 import moesaic
-from moesaic.bench import command, models
+from moesaic.bench import command, models, whole_model
 
 
 def info(_: argparse.Namespace) -> int:
@@ -51,9 +51,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("info", info, "show which back ends were built, and which will run here"),
         ("models", list_models, "list the models that bench knows by name"),
         ("bench", command.run, "check and time an operator, beside PyTorch and the hardware's floor"),
+        ("bench-model", whole_model.run, "time a transformers model before and after moesaic.patch"),
     ):
         commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
     command.add_arguments(commands.choices["bench"])
+    whole_model.add_arguments(commands.choices["bench-model"])
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))

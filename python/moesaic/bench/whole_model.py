@@ -164,7 +164,10 @@ def table(rows: list[Row]) -> Table:
         if row.ours:
             pair = row.theirs, row.ours
             cells = [*(f"{t.blocks / 1e3:,.2f}" for t in pair), f"{row.theirs.blocks / row.ours.blocks:.2f}x"]
-            cells += [*(f"{row.tokens / t.model * 1e6:,.1f}" for t in pair), f"{row.theirs.model / row.ours.model:.2f}x"]
+            cells += [
+                *(f"{row.tokens / t.model * 1e6:,.1f}" for t in pair),
+                f"{row.theirs.model / row.ours.model:.2f}x",
+            ]
         grid.add_row(row.model, row.case, str(row.layers), str(row.tokens), *cells)
 
     def mean(time: Callable[[Times], float]) -> str:

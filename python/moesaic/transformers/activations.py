@@ -17,18 +17,44 @@ from torch import Tensor, nn
 
 from moesaic import reference
 from moesaic.activation import Activation
-from moesaic.transformers.probe import laboratory, numbers_named, settings_of
+from moesaic.transformers.probe import Settings, laboratory, numbers_named, settings_of, stand_in, still_has
 
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
 
+@dataclasses.dataclass(frozen=True)
+class _Finding:
+    """What a probe found, and the code and settings that it found it with."""
+
+    activation: Activation | None
+    interleaved: bool
+    gate: Any
+    function: Any
+    settings: Settings
+    function_settings: Settings
+
+    def holds_for(self, module: Any) -> bool:
+        gate, function = _code_of(module)
+        same_code = gate is self.gate and function is self.function
+        return same_code and still_has(module, self.settings) and still_has(function, self.function_settings)
+
+
 def activation_of(module: Any, width: int) -> tuple[Activation | Callable[[Tensor], Tensor], bool]:
     """What to apply to `width` outputs of the first projection, and whether gate and up are interleaved."""
-    if not torch.compiler.is_compiling():
-        found = _remembered(module, width)
-        return found or (_own_code(module), False)
-    fields = _remembered_fields(module, width)
-    return (Activation(*fields[1:]), fields[0]) if fields else (_own_code(module), False)
+    finding = getattr(module, "_moesaic_activation", None)
+    if finding is None or not finding.holds_for(module):
+        if torch.compiler.is_compiling():  # which cannot run a probe
+            return _own_code(module), False
+        finding = vars(module)["_moesaic_activation"] = _probe(module, width)
+    function = finding.function
+    observed = isinstance(function, nn.Module) and (function._forward_hooks or function._forward_pre_hooks)
+    if finding.activation is None or observed:
+        return _own_code(module), False
+    return finding.activation, finding.interleaved
+
+
+def forget(module: nn.Module) -> None:
+    vars(module).pop("_moesaic_activation", None)
 
 
 def describe(activation: Activation | Callable[[Tensor], Tensor]) -> str:
@@ -52,26 +78,16 @@ def _own_code(module: Any) -> Callable[[Tensor], Tensor]:
     return gate_times_up
 
 
-@torch.compiler.assume_constant_result
-def _remembered_fields(module: Any, width: int) -> tuple[Any, ...]:
-    """Runs while torch.compile traces, and not in the graph."""
-    found = _remembered(module, width)
-    return (found[1], *dataclasses.astuple(found[0])) if found else ()
+def _code_of(module: Any) -> tuple[Any, Any]:
+    gate = module.__dict__.get("_apply_gate") or getattr(type(module), "_apply_gate", None)
+    return gate, getattr(module, "act_fn", None)
 
 
-def _remembered(module: Any, width: int) -> tuple[Activation, bool] | None:
-    gate, function = getattr(module, "_apply_gate", None), getattr(module, "act_fn", None)
-    observed = isinstance(function, nn.Module) and bool(function._forward_hooks or function._forward_pre_hooks)
-    key = (getattr(gate, "__func__", gate), function, observed, settings_of(module), settings_of(function))
-    memory = vars(module).get("_moesaic_activation")
-    if memory is None or memory[0] != key:
-        found = None if observed or _has_own_tensors(module) else _recognise(module, width)
-        memory = vars(module)["_moesaic_activation"] = key, found
-    return memory[1]
-
-
-def forget(module: nn.Module) -> None:
-    vars(module).pop("_moesaic_activation", None)
+def _probe(module: Any, width: int) -> _Finding:
+    gate, function = _code_of(module)
+    found = None if _has_own_tensors(module) else _recognise(module, width)
+    settings = tuple(item for item in settings_of(module) if item[0] != "num_experts")  # which sharding changes
+    return _Finding(*(found or (None, False)), gate, function, settings, settings_of(function))
 
 
 def _has_own_tensors(module: nn.Module) -> bool:
@@ -93,14 +109,20 @@ def _candidates(module: Any) -> Iterator[tuple[Activation, bool]]:
         yield Activation(function, gated, alpha, up_offset=offset, **clamp), interleaved
 
 
+def _own_results(module: nn.Module, rows: Tensor, training: bool) -> Tensor:
+    return _own_code(stand_in(module, None, training))(rows.clone())
+
+
 def _recognise(module: Any, width: int) -> tuple[Activation, bool] | None:
     with laboratory():
         shape = (max(3, 4096 // width), width)
         magnitudes = 10 ** torch.cat([9 * torch.rand(shape) - 3, 2 * torch.rand(shape) - 1]).double()
         rows = magnitudes * torch.randn_like(magnitudes).sign()
         try:
-            expected = _own_code(module)(rows.clone())
+            expected, in_training = (_own_results(module, rows, training) for training in (False, True))
         except Exception:  # code that cannot be probed is code that is not recognised
+            return None
+        if not torch.equal(expected, in_training):
             return None
         for activation, interleaved in _candidates(module):
             actual = reference.activate(rows, activation, interleaved)

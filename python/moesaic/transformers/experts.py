@@ -18,13 +18,19 @@ from moesaic.transformers.activations import activation_of
 from moesaic.transformers.replace import replacement_of, unwrapped
 
 
-def first_projection(module: Any) -> Tensor | QuantizedWeight:
-    return _projection(module, _first_name(module))
+def width_of(module: Any) -> int | None:
+    """The number of outputs of the first projection, or None if gate and up are not one matrix."""
+    name = _first_name(module)
+    weight = getattr(module, name + "_blocks", getattr(module, name, None))
+    if weight is None:
+        return None
+    transposed = getattr(module, "is_transposed", type(module).__name__ == "Llama4TextExperts")
+    return weight.shape[2 if transposed else 1]
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """For transformers' experts hook, whose expert parallelism gives another rank's slots the id E."""
-    w1, w2 = first_projection(module), _projection(module, "down_proj")
+    w1, w2 = _projection(module, _first_name(module)), _projection(module, "down_proj")
     options: dict[str, Any] = {"num_experts": w1.shape[0] + 1}
     if getattr(module, "has_bias", False):
         options.update(b1=getattr(module, _first_name(module) + "_bias"), b2=module.down_proj_bias)

@@ -84,7 +84,7 @@ class _Installer:
         if _uses_hook(module):
             if self.config is None:
                 self._select(module)
-                self.changed[name] = self._describe(module)
+            self.changed[name] = self._describe(module)
         elif kind == "Mxfp4Experts":
             self.changed[name] = self._describe(module)
         elif (forward := _FORWARDS.get(_forward_owner(module))) is not None:
@@ -105,7 +105,7 @@ class _Installer:
         router, name = unwrapped(getattr(block, router_name)), prefix + router_name
         if not routers:
             self.left[name] = "routers=False"
-        elif not (_uses_hook(unwrapped(block.experts)) or any(n.startswith(f"{prefix}experts") for n in self.changed)):
+        elif not any(changed.startswith(f"{prefix}experts") for changed in self.changed):
             self.left[name] = "its experts were left"
         elif (rule := rule_of(router)) is None:
             self.left[name] = "its routing rule was not recognised"
@@ -148,10 +148,8 @@ class _Installer:
 
     @staticmethod
     def _describe(module: Any) -> str:
-        if getattr(module, "down_proj", module) is None or hasattr(module, "mlp"):
+        """Also probes the activation, which cannot wait for a first call that torch.compile traces."""
+        width = experts.width_of(module)
+        if width is None:
             return "experts with the model's own activation"
-        w1 = experts.first_projection(module)
-        width = 2 * module.expert_dim if type(module).__name__ == "Llama4TextExperts" else w1.shape[1]
-        activation, _ = activations.activation_of(module, width)
-        kind = getattr(w1, "element", None)
-        return f"{f'{kind} ' if kind else ''}experts with {activations.describe(activation)}"
+        return f"experts with {activations.describe(activations.activation_of(module, width)[0])}"

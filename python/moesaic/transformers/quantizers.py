@@ -19,6 +19,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import is_kernels_available
 
 from moesaic.transformers import experts
+from moesaic.transformers.install import install
 from moesaic.transformers.replace import replace_forward, selects_moesaic
 
 
@@ -48,6 +49,7 @@ class Fp8Quantizer(_Selectable, FineGrainedFP8HfQuantizer):
         super()._process_model_before_weight_loading(model, **kwargs)
         if not self.ours:
             return
+        install(model, config=model.config)
         has_own_kernels = is_kernels_available() and torch.cuda.is_available()
         has_own_kernels = has_own_kernels and torch.cuda.get_device_capability() >= (8, 9)
         for module in model.modules():
@@ -90,6 +92,7 @@ class Mxfp4Quantizer(_Selectable, Mxfp4HfQuantizer):
         for name, module in list(model.named_modules()):
             if isinstance(module, GptOssExperts) and should_convert_module(name, skipped):
                 model.set_submodule(name, Mxfp4Experts(module))
+        install(model, config=model.config)
 
     def get_weight_conversions(self) -> Any:
         return [] if self.ours else super().get_weight_conversions()

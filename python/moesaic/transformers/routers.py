@@ -8,7 +8,6 @@ logits stay the work of PyTorch, so they keep their bits.
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from moesaic import operators, reference
-from moesaic.transformers.probe import Settings, laboratory, numbers_named, settings_of
+from moesaic.transformers.probe import Settings, laboratory, numbers_named, settings_of, stand_in, still_has
 from moesaic.transformers.replace import original_class
 
 _BIAS = "e_score_correction_bias"
@@ -47,10 +46,7 @@ class Rule:
     def __call__(self, router: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if kwargs or (router.training and not self.in_training) or torch.is_autocast_enabled(hidden_states.device.type):
             return None
-        for name, value in self.settings:
-            if getattr(router, name) != value:
-                return None
-        return self.apply(operators.route, router, hidden_states, args)
+        return self.apply(operators.route, router, hidden_states, args) if still_has(router, self.settings) else None
 
     def apply(self, route: Any, router: Any, hidden_states: Tensor, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
         logits = self.logits(router, hidden_states.flatten(0, -2))
@@ -90,7 +86,7 @@ _found: dict[Any, Rule | None] = {}
 
 def rule_of(router: nn.Module) -> Rule | None:
     """The layers of a model have routers alike, so only the first is probed."""
-    modules = [(name, original_class(module), _fixed_settings(module)) for name, module in router.named_modules()]
+    modules = [(name, original_class(module), settings_of(module)) for name, module in router.named_modules()]
     key = (original_class(router).forward, *modules, *((name, t.shape) for name, t in _tensors(router)))
     if key not in _found:
         with laboratory():
@@ -101,10 +97,6 @@ def rule_of(router: nn.Module) -> Rule | None:
     return _found[key]
 
 
-def _fixed_settings(module: nn.Module) -> Settings:
-    return tuple((name, value) for name, value in settings_of(module) if name != "training")
-
-
 def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(), *module.named_buffers()]
 
@@ -112,26 +104,6 @@ def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 def _state(module: nn.Module) -> tuple[Any, ...]:
     """Changes if a call leaves something behind, such as a count of each expert's tokens."""
     return settings_of(module), set(vars(module)), [tensor.double().sum().item() for _, tensor in _tensors(module)]
-
-
-def _stand_in(module: nn.Module, dtype: torch.dtype, training: bool) -> Any:
-    """The module's own code, without hooks or wrappers, on random tensors."""
-
-    def random_like(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else torch.randn(tensor.shape, dtype=torch.float32).to(dtype)
-
-    clone = object.__new__(original_class(module))
-    nn.Module.__init__(clone)
-    for name, value in vars(module).items():
-        if name not in vars(clone) and name != "forward":
-            vars(clone)[name] = copy.copy(value) if isinstance(value, list | dict) else value
-    vars(clone).update(
-        training=training,
-        _parameters={name: random_like(tensor) for name, tensor in module._parameters.items()},
-        _buffers={name: random_like(tensor) for name, tensor in module._buffers.items()},
-        _modules={name: _stand_in(child, dtype, training) for name, child in module.named_children()},
-    )
-    return clone
 
 
 class _Trial:
@@ -147,7 +119,7 @@ class _Trial:
         gain: float = 1.0,
         training: bool = False,
     ) -> None:
-        self.router = _stand_in(router, weights, training)
+        self.router = stand_in(router, weights, training)
         (matrix,) = (tensor for name, tensor in _tensors(self.router) if name.endswith("weight"))
         experts, width = matrix.shape
         matrix.mul_(1.5 / width**0.5)[:, 0] = 1
@@ -222,5 +194,5 @@ def _recognise(router: nn.Module) -> Rule | None:
         rule = replace(rule, product_in_float32=product, logits_in_float32=logits, weights_like=weights)
         if all(trial.same_precision(rule) for trial in trials):
             in_training = _Trial(router, training=True).same_routing(rule)
-            return replace(rule, settings=_fixed_settings(router), in_training=in_training)
+            return replace(rule, settings=settings_of(router), in_training=in_training)
     return None
