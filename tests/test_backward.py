@@ -241,6 +241,16 @@ def test_second_derivative_raises(function):
         d_x.sum().backward()
 
 
+def test_second_derivative_raises_with_gradient_buffers():
+    inputs = make_moe(4, 8, 8, 4, 2, torch.float32)
+    y = moesaic.moe(
+        **inputs | {"w1": inputs["w1"].requires_grad_()},
+        grad_buffers=[torch.zeros(inputs[w].shape) for w in ("w1", "w2")],
+    )
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        torch.autograd.grad(y.sum(), inputs["w1"], create_graph=True)
+
+
 def test_forward_mode_raises():
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         moesaic.activate(torch.autograd.forward_ad.make_dual(torch.ones(1, 2), torch.ones(1, 2)), "swiglu")

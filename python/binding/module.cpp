@@ -226,6 +226,7 @@ void define(nb::module_& module) {
   module.def("backends", list_backends);
   module.def("named_activation", named_activation);
   module.def("needs_dispatcher", needs_dispatcher);
+  module.def("any_requires_grad", any_requires_grad);
 }
 
 }  // namespace

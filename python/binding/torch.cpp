@@ -16,6 +16,15 @@ struct Torch {
 
 DLDevice to_dlpack(Device device) { return {device.type == DeviceType::kCuda ? kDLCUDA : kDLCPU, device.index}; }
 
+bool is_true(const nb::object& value) { return value.is(Py_True); }
+
+bool any_tensor(const nb::tuple& arguments, bool (*holds)(nb::handle)) {
+  for (const nb::handle argument : arguments) {
+    if (!argument.is_none() && is_tensor(argument) && holds(argument)) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 void import_torch() {
@@ -39,15 +48,15 @@ bool is_tensor(nb::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) != 0;
 }
 
-bool needs_dispatcher(const nb::tuple& arguments, bool grad_enabled) {
-  const auto is_true = [](const nb::object& value) { return value.is(Py_True); };
-  for (const nb::handle argument : arguments) {
-    if (argument.is_none() || !is_tensor(argument)) continue;
-    if (!argument.type().is(torch.tensor_type) && !argument.type().is(torch.parameter_type)) return true;
-    if (grad_enabled && is_true(nb::getattr(argument, torch.requires_grad))) return true;
-    if (is_true(nb::getattr(argument, torch.is_meta)) || is_true(torch.is_neg(argument))) return true;
-  }
-  return false;
+bool needs_dispatcher(const nb::tuple& arguments) {
+  return any_tensor(arguments, [](nb::handle tensor) {
+    const bool plain = tensor.type().is(torch.tensor_type) || tensor.type().is(torch.parameter_type);
+    return !plain || is_true(nb::getattr(tensor, torch.is_meta)) || is_true(torch.is_neg(tensor));
+  });
+}
+
+bool any_requires_grad(const nb::tuple& arguments) {
+  return any_tensor(arguments, [](nb::handle tensor) { return is_true(nb::getattr(tensor, torch.requires_grad)); });
 }
 
 DLTensor borrow(nb::handle tensor) {

@@ -17,9 +17,11 @@ void import_torch();
 
 bool is_tensor(nb::handle object);
 
-// Whether a tensor among `arguments` is more than its memory: a subclass, a meta tensor, a lazily
-// negated one, or one that autograd is recording.
-bool needs_dispatcher(const nb::tuple& arguments, bool grad_enabled);
+// Whether a tensor among `arguments` is more than its memory: a subclass, a meta tensor or a lazily
+// negated one.
+bool needs_dispatcher(const nb::tuple& arguments);
+
+bool any_requires_grad(const nb::tuple& arguments);
 
 // Valid while the tensor is alive and unchanged.
 DLTensor borrow(nb::handle tensor);

@@ -4,6 +4,7 @@ A formula takes the saved `Call` and the gradients of the outputs, and returns t
 traced by torch.compile, so all it does is call operators.
 """
 
+import itertools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -37,55 +38,44 @@ def _gradient_of(
 ) -> Callable[[Callable[..., Gradients]], None]:
     """Registers a formula. Its `Call` holds None for the `unsaved` arguments. Unused gradients reach it as None."""
     names, outputs = operator.argument_names, saved_outputs or {}
+    # Buffers change between the passes, which autograd would refuse in a saved tensor.
+    saved_names = [name for name in (*operator.tensor_names, *outputs) if not name.endswith("_buffer")]
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = dict(zip(names, inputs, strict=True)) | dict.fromkeys(unsaved)
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = operator(*args)
+        values = dict(zip(names, args, strict=True)) | dict.fromkeys(unsaved)
         values |= {name: output[index] for name, index in outputs.items()}
-        # Buffers change between the passes, which autograd would refuse in a saved tensor.
-        tensors = {name: v for name, v in values.items() if isinstance(v, Tensor) and not name.endswith("_buffer")}
+        tensors = {name: values[name] for name in saved_names if values[name] is not None}
         ctx.values, ctx.tensor_names = values | dict.fromkeys(tensors), list(tensors)
         ctx.save_for_backward(*tensors.values())
-        ctx.mark_non_differentiable(*(output[index] for index in outputs.values()))
+        ctx.mark_non_differentiable(*(output[index] for index in outputs.values() if output[index] is not None))
         ctx.set_materialize_grads(False)
+        return output
 
     def register(formula: Callable[..., Gradients]) -> None:
         def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
             call = Call(ctx.values | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)))
-            call.needs = {name for name, needed in zip(names, ctx.needs_input_grad, strict=True) if needed}
+            call.needs = set(itertools.compress(names, ctx.needs_input_grad))
             gradients = formula(call, *d_outputs) if any(d is not None for d in d_outputs) else {}
             return tuple(gradients.get(name) if name in call.needs else None for name in names)
 
-        torch.library.register_autograd(operator.registered, backward, setup_context=setup_context)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(operator.registered.name(), (torch.autograd.Function,), methods)
+        operator.with_gradient = function.apply
 
     return register
 
 
-def _when_training(operator: Operator) -> Callable[[Callable[[Call], Tensor]], None]:
-    """Registers what runs in place of a fused operator when a gradient is wanted."""
-
-    def register(steps: Callable[[Call], Tensor]) -> None:
-        def kernel(*args: Any) -> Tensor:
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-                return steps(Call(zip(operator.argument_names, args, strict=True)))
-            with torch._C._AutoDispatchBelowAutograd():
-                return operator.registered(*args)
-
-        torch.library.impl(operator.registered.name(), "Autograd", kernel)
-
-    return register
-
-
-@_when_training(_ops.moe)
-def _moe_by_steps(call: Call) -> Tensor:
+def _moe_by_steps(*args: Any) -> Tensor:
+    call = Call(zip(_ops.moe.argument_names, args, strict=True))
     if call["router"] is not None:
         call["logits"] = _ops.router_logits(*call.arguments_of(_ops.router_logits))
     call["weights"], call["ids"] = _ops.route(*call.arguments_of(_ops.route))
     return _ops.experts(*call.arguments_of(_ops.experts))
 
 
-@_when_training(_ops.experts)
-def _experts_keeping_preactivations(call: Call) -> Tensor:
-    return _ops.experts_training(*call.values())[0]
+_ops.moe.with_gradient = _moe_by_steps
+_ops.experts.with_gradient = lambda *args: _ops.experts_training(*args)[0]
 
 
 @_gradient_of(_ops.experts_training, {"preactivations": 1})
@@ -97,8 +87,6 @@ def _experts(call: Call, d_out: Tensor, _: None) -> Gradients:
     buffers = {f"{w}_buffer": call[f"{w}_buffer"] if w in call.needs else None for w in ("w1", "w2")}
     if all(buffer is None for buffer in buffers.values()):
         return call.run_backward(_ops.experts_backward, names, **changes)
-    if torch.is_grad_enabled():
-        _refuse_second_derivative()
     return call.run_backward(_ops.experts_backward_accumulate, names, **changes, **buffers) | {"w1": None, "w2": None}
 
 
@@ -187,7 +175,7 @@ def _require_frozen(call: Call, w: str) -> None:
         raise NotImplementedError(f"moesaic: {w} is quantised and requires a gradient, expected frozen tensors.")
 
 
-def _refuse_second_derivative(*_: Any) -> None:
+def _refuse_second_derivative(*_: Any) -> Gradients:
     raise NotImplementedError("moesaic has no second derivatives.")
 
 
@@ -198,4 +186,4 @@ for _operator in (
     _ops.grouped_gemm_backward,
     _ops.activate_backward,
 ):
-    torch.library.register_autograd(_operator.registered, _refuse_second_derivative)
+    _gradient_of(_operator, unsaved=_operator.tensor_names)(_refuse_second_derivative)

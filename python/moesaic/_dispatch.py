@@ -54,12 +54,26 @@ class Operator:
 
     def __init__(self, name: str, inputs: str, outputs: int, allocate: Callable[..., tuple[Any, ...]]) -> None:
         self.allocate = allocate
+        self.with_gradient: Callable[..., Any] = self._no_gradient  # runs in its place when autograd is recording
         self.kernel = getattr(_native, name)
         _library.define(f"{name}({inputs}) -> ({', '.join(['Tensor'] * outputs)})", tags=torch.Tag.pt2_compliant_tag)
         self.registered = getattr(torch.ops.moesaic, name).default
-        self.argument_names = [argument.name for argument in self.registered._schema.arguments]
+        arguments = self.registered._schema.arguments
+        self.argument_names = [argument.name for argument in arguments]
+        self.tensor_names = [argument.name for argument in arguments if "Tensor" in str(argument.type)]
         _library.impl(name, lambda *args: _as_tensors(self.run(args), args), "CompositeExplicitAutograd")
+        _library.impl(name, self._autograd_kernel, "Autograd")
         torch.library.register_fake(self.registered, lambda *args: _as_tensors(allocate(*args), args), lib=_library)
+
+    def _autograd_kernel(self, *args: Any) -> Any:
+        if _wants_gradient(args):
+            outputs = self.with_gradient(*args)
+            return _as_tensors(outputs, args) if isinstance(outputs, tuple) else outputs
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.registered(*args)
+
+    def _no_gradient(self, *_: Any) -> Any:
+        raise NotImplementedError(f"{self.registered.name()} has no gradient.")
 
     def run(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         outputs = self.allocate(*args)
@@ -67,13 +81,15 @@ class Operator:
         return outputs
 
     def __call__(self, *args: Any) -> Any:
-        return self.registered(*args) if _needs_dispatcher(args) else _unpack(self.run(args))
+        if _needs_dispatcher(args):
+            return self.registered(*args)
+        return self.with_gradient(*args) if _wants_gradient(args) else _unpack(self.run(args))
 
     def into(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
         """Calls an operator of one output, which goes to `out` if that is given."""
         with_out = args if out is None else (*args, out)
-        if _needs_dispatcher(with_out):
-            return copy_to(out, self.registered(*args))
+        if _needs_dispatcher(with_out) or _wants_gradient(with_out):
+            return copy_to(out, self(*args))
         if out is None:
             return self.run(args)[0]
         self.kernel(with_out, _backend)
@@ -111,8 +127,8 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
         return True
     if forward_ad._current_level >= 0 and any(_has_tangent(argument) for argument in args):
         raise NotImplementedError("moesaic has no forward-mode derivatives.")
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-        or _native.needs_dispatcher(args, torch.is_grad_enabled())
-    )
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or _native.needs_dispatcher(args)
+
+
+def _wants_gradient(args: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and _native.any_requires_grad(args)
