@@ -9,6 +9,7 @@
 
 #include "core/activation.h"
 #include "cuda/element.cuh"
+#include "cuda/sm90/fp8_rows.cuh"
 #include "cuda/sm90/queue.cuh"
 #include "cuda/sm90/tile.cuh"
 
@@ -16,8 +17,8 @@ namespace moesaic::cuda::sm90 {
 
 inline constexpr int kMathBarrier = 1;
 
-// One for each math thread. They all take part in every tile.
-template <class Element, class Tile>
+// One for each math thread. They all take part in every tile. kWritesFp8 compiles in Pass::output_scales.
+template <class Element, class Tile, bool kWritesFp8>
 class Epilogue {
  public:
   static constexpr int kPieces = Tile::kRows / 8;  // vectors for each token
@@ -35,15 +36,17 @@ class Epilogue {
     const int output = Tile::output_of(gemm, work.block, thread_ % Tile::kRows);
     if (output < 0) return;
     const char* bias = static_cast<const char*>(gemm.bias.data);
-    asm volatile("prefetch.L1 [%0];" ::"l"(bias + gemm.bias.index(work.expert, output) * element_size(gemm.bias.dtype)));
+    asm volatile(
+        "prefetch.L1 [%0];" ::"l"(bias + gemm.bias.index(work.expert, output) * element_size(gemm.bias.dtype)));
   }
 
-  __device__ __forceinline__ void store(typename Tile::Sums& sums, const Gemm& gemm, const Work& work) {
+  __device__ __forceinline__ void store(typename Tile::Sums& sums, const Pass& pass, const Work& work) {
+    const Gemm& gemm = pass.gemm;
     if (gemm.bias) add_bias(sums, gemm, work);
     if (gemm.gated()) {
-      store_chunks(sums, work, GatedRows(gemm, work, thread_));
+      store_chunks(sums, work, GatedRows(pass, work, thread_));
     } else {
-      store_chunks(sums, work, PlainRows(gemm, work, thread_));
+      store_chunks(sums, work, PlainRows(pass, work, thread_));
     }
   }
 
@@ -58,29 +61,41 @@ class Epilogue {
     static constexpr int kStride = Tile::kMathThreads / kVectors;
 
     const Gemm& gemm;
+    const Matrix& scales;
     int first_token;
     int vector;
     int column;
+    bool inside;
     int first_row;
     int tokens;
     int64_t row_stride;
     Element* top;
 
-    __device__ __forceinline__ Column(const Gemm& product, const Work& work, int thread)
-        : gemm(product),
+    __device__ __forceinline__ Column(const Pass& pass, const Work& work, int thread)
+        : gemm(pass.gemm),
+          scales(pass.output_scales),
           first_token(thread / kVectors),
           vector(thread % kVectors),
           column((work.block * kVectors + vector) * 8),
+          inside(column < gemm.out.columns),
           first_row(work.first_row),
-          tokens(column < gemm.out.columns ? work.rows : 0),
+          tokens(work.rows),
           row_stride(gemm.out.row_stride),
           top(gemm.out.template row<Element>(first_row) + column) {}
 
     __device__ __forceinline__ void write(int token, uint4 values) const {
-      __stwb(reinterpret_cast<uint4*>(top + token * row_stride), values);
+      if (inside) *reinterpret_cast<uint4*>(top + token * row_stride) = values;
+    }
+    __device__ __forceinline__ void write_activated(int token, uint4 values) const {
+      if constexpr (kWritesFp8) {
+        static_assert(kVectors % kFp8Lanes == 0);
+        if (scales) return store_fp8<Element>(values, gemm.out, scales, first_row + token, column);
+      }
+      write(token, values);
     }
     __device__ __forceinline__ void save(int token, int output, uint4 values) const {
-      __stcs(reinterpret_cast<uint4*>(gemm.preactivations.template row<Element>(first_row + token) + output), values);
+      Element* row = gemm.preactivations.template row<Element>(first_row + token);
+      if (inside) __stcs(reinterpret_cast<uint4*>(row + output), values);
     }
   };
 
@@ -111,7 +126,7 @@ class Epilogue {
         float values[8];
         unpack<Element>(vector, values);
         apply_activation(this->gemm.activation, values, values);
-        this->write(start + token, pack<Element>(values));
+        this->write_activated(start + token, pack<Element>(values));
       }
     }
   };
@@ -143,7 +158,7 @@ class Epilogue {
       unpack<Element>(first, gate);
       unpack<Element>(second, up);
       apply_activation(this->gemm.activation, gate, up);
-      this->write(start + token, pack<Element>(gate));
+      this->write_activated(start + token, pack<Element>(gate));
     }
 
     static __device__ __forceinline__ uint4 every_other(uint4 a, uint4 b, uint32_t halves) {
@@ -153,17 +168,9 @@ class Epilogue {
   };
 
   __device__ __forceinline__ void add_bias(typename Tile::Sums& sums, const Gemm& gemm, const Work& work) const {
-#pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      float bias[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int output = Tile::output_of(gemm, work.block, Tile::row_of(thread_, slab) + half * 8);
-        bias[half] = gemm.bias.at(work.expert, max(output, 0));
-      }
-#pragma unroll
-      for (int i = 0; i < Tile::kTokens / 2; ++i) sums[slab][i] += bias[i / 2 % 2];
-    }
+    const auto bias = [&](int output) { return gemm.bias.at(work.expert, output); };
+    Tile::update_rows(sums, gemm, work.block, thread_, bias,
+                      [](float sum, float term) { return __fadd_rn(sum, term); });
   }
 
   // Registers cannot be indexed at run time, so each chunk has its own copy of this.

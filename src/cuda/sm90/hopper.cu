@@ -1,14 +1,19 @@
 #include <algorithm>
+#include <bit>
 
+#include "core/formats.h"
 #include "cuda/combine.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/sm90/fp8_rows.cuh"
 #include "cuda/sm90/hopper.h"
 #include "cuda/sm90/tensor_map.h"
 
 namespace moesaic::cuda::sm90 {
 namespace {
 
-bool is_transposed(const WeightStack& weights) { return weights.data.first.column_stride != 1; }
+bool is_transposed(const WeightStack& weights) {
+  return weights.format == Format::kPlain && weights.data.first.column_stride != 1;
+}
 
 // The weights with their contiguous axis last.
 Stack as_stored(const WeightStack& weights) {
@@ -20,10 +25,23 @@ Stack as_stored(const WeightStack& weights) {
   return stack;
 }
 
+// What fp8_weights.cuh and decoded_weights.cuh need of the blocks.
+bool fits_policy(const Gemm& step) {
+  const WeightStack& w = step.weights;
+  if (w.format == Format::kPlain) return true;
+  if (w.transposed || w.scales.first.column_stride != 1 || (w.zeros && w.zeros.first.column_stride != 1)) return false;
+  if (w.scales.first.columns == 1) return true;
+  if (w.format != Format::kFp8)
+    return shares_scale(w, 16) && std::has_single_bit(static_cast<uint32_t>(w.block_columns));
+  const int64_t half = step.gated() && !step.interleaved ? w.outputs / 2 : 0;
+  const int64_t part = w.parts > 1 ? rows_per_part(w) : 0;
+  return w.block_columns == kFp8Group && w.column_offset == 0 && (w.block_rows | w.row_offset | half | part) % 16 == 0;
+}
+
 // The number of rows plays no part, so a token takes the same path in every batch.
 bool fits_kernel(const Gemm& step) {
   const Matrix& in = step.in;
-  return step.weights.format == Format::kPlain && in.dtype != DType::kFloat32 && in.has_vectors_of(kVectorBytes) &&
+  return fits_policy(step) && in.dtype != DType::kFloat32 && in.has_vectors_of(kVectorBytes) &&
          in.row_stride <= INT32_MAX && step.out.has_vectors_of(kVectorBytes) &&
          (!step.preactivations || step.preactivations.has_vectors_of(kVectorBytes)) &&
          can_map(as_stored(step.weights), step.experts);
@@ -34,8 +52,32 @@ TileSize choose_tile(const Gemm& step, int multiprocessors) {
   const int64_t rows = step.out.rows;
   const int64_t active = std::min<int64_t>(rows, step.experts);
   if (rows <= 4 * active) return TileSize::kSmall;
+  if (step.weights.format != Format::kPlain) return rows <= 12 * active ? TileSize::kMedium : TileSize::kLarge;
   const int64_t large_tiles = std::max(active, rows / 160) * ceil_div(step.weights.outputs, 256);
   return rows <= 48 * active || large_tiles < multiprocessors ? TileSize::kMedium : TileSize::kLarge;
+}
+
+template <class Element>
+const Kernel& find_kernel(TileSize size, const WeightStack& weights) {
+  return weights.format == Format::kPlain ? plain_kernel<Element>(size, is_transposed(weights))
+                                          : quantised_kernel<Element>(size, weights.format);
+}
+
+// Makes a job's passes read FP8 rows. Those between two passes take the place of the 16-bit ones, with room to spare.
+void use_fp8_rows(Run& run, Job& job) {
+  Pass& first = job.passes[0];
+  const Matrix in = first.gemm.in;
+  first.gemm.in = run.take(DType::kFloat8E4M3, in.rows, in.columns);
+  first.input_scales = run.take(DType::kFloat32, in.rows, ceil_div(in.columns, kFp8Group));
+  quantise_rows(run, in, first.gemm.in, first.input_scales);
+  if (job.pass_count == 1) return;
+
+  Pass& second = job.passes[1];
+  const Matrix between = first.gemm.out;
+  const Matrix codes = dense(between.data, DType::kFloat8E4M3, between.rows, between.columns);
+  first.gemm.out = second.gemm.in = codes;
+  first.output_scales = second.input_scales =
+      dense(codes.row<uint8_t>(codes.rows), DType::kFloat32, codes.rows, ceil_div(codes.columns, kFp8Group));
 }
 
 // Lays out a job for these products and launches it. `job` comes with its small batch, if it has one.
@@ -46,17 +88,18 @@ void run_job(Run& run, const Kernel& kernel, Job& job, std::initializer_list<con
   job.head = run.take<QueueHead>(1);
   job.counter_count = products.size() > 1 ? static_cast<int32_t>(most_groups) + 1 : 0;
   job.counters = run.take<uint32_t>(job.counter_count);
+  for (const Gemm* gemm : products) job.passes[job.pass_count++].gemm = *gemm;
+  if (kernel.reads_fp8_rows) use_fp8_rows(run, job);
   if (run.dry() || rows == 0) return;
 
   int64_t most_tiles = 0;
-  for (const Gemm* gemm : products) {
-    Pass& pass = job.passes[job.pass_count++];
-    pass.gemm = *gemm;
-    pass.blocks = static_cast<int32_t>(ceil_div(gemm->weights.outputs, kernel.rows));
-    pass.steps = static_cast<int32_t>(ceil_div(gemm->weights.inputs, kernel.depth));
-    pass.weight_map = make_map(as_stored(gemm->weights), gemm->experts, kernel.weight_box);
-    pass.maps_input = kernel.input_box > 0 && gemm->slots == nullptr && !job.is_small && can_map({gemm->in}, 1);
-    if (pass.maps_input) pass.input_map = make_map({gemm->in}, 1, kernel.input_box);
+  for (Pass& pass : std::span(job.passes, job.pass_count)) {
+    const Gemm& gemm = pass.gemm;
+    pass.blocks = static_cast<int32_t>(ceil_div(gemm.weights.outputs, kernel.rows));
+    pass.steps = static_cast<int32_t>(ceil_div(gemm.weights.inputs, kernel.depth));
+    pass.weight_map = make_map(as_stored(gemm.weights), gemm.experts, kernel.weight_box_rows, kernel.weight_box_bytes);
+    pass.maps_input = kernel.input_box_rows > 0 && gemm.slots == nullptr && !job.is_small && can_map({gemm.in}, 1);
+    if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
     most_tiles += most_groups * pass.blocks;
   }
   kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, device_facts(run.device()).multiprocessors)));
@@ -77,9 +120,8 @@ bool Hopper::runs_on(int device) const { return device_facts(device).capability 
 const Kernel* Hopper::kernel_for(const Run& run, const Gemm& step, const Gemm& sized_by) const {
   if (!fits_kernel(step)) return nullptr;
   const TileSize size = pinned_ ? *pinned_ : choose_tile(sized_by, device_facts(run.device()).multiprocessors);
-  const bool transposed = is_transposed(step.weights);
-  return step.in.dtype == DType::kBFloat16 ? &plain_kernel<__nv_bfloat16>(size, transposed)
-                                           : &plain_kernel<__half>(size, transposed);
+  return step.in.dtype == DType::kBFloat16 ? &find_kernel<__nv_bfloat16>(size, step.weights)
+                                           : &find_kernel<__half>(size, step.weights);
 }
 
 const Kernel* Hopper::kernel_for_both(const Run& run, const Gemm& up, const Gemm& down) const {
@@ -105,7 +147,8 @@ void Hopper::layer(Run& run, const Layer& layer) const {
   const Kernel* kernel = is_small(layer) ? kernel_for_both(run, layer.up, layer.down) : nullptr;
   if (kernel == nullptr || !kernel->takes_small) return Portable::layer(run, layer);
   Job job{.is_small = true,
-          .small = {layer.route.has_value(), layer.sort.ids, layer.sort.experts, layer.route.value_or(Route{}), layer.combine}};
+          .small = {layer.route.has_value(), layer.sort.ids, layer.sort.experts, layer.route.value_or(Route{}),
+                    layer.combine}};
   run_job(run, *kernel, job, {&layer.up, &layer.down});
 }
 

@@ -16,6 +16,9 @@ struct Pass {
   int32_t steps;          // stages that cover the inputs
   bool maps_input;
   Gemm gemm;
+  // Present where the rows of gemm.in or gemm.out are e4m3 codes; see fp8_rows.cuh.
+  Matrix input_scales;
+  Matrix output_scales;
 };
 
 // See queue.cuh.
@@ -51,11 +54,13 @@ struct Job {
 
 // A compiled variant of the kernel.
 struct Kernel {
-  int rows;          // weight rows in a tile
-  int tokens;        // the most tokens in a tile
-  int depth;         // inputs in a stage
-  int weight_box;    // rows of the weight map's box
-  int input_box;     // rows of the input map's box; 0 if it always copies row by row
+  int rows;    // weight rows in a tile
+  int tokens;  // the most tokens in a tile
+  int depth;   // inputs in a stage
+  int weight_box_rows;
+  int weight_box_bytes;
+  int input_box_rows;  // 0 if it always loads row by row
+  bool reads_fp8_rows;
   bool takes_small;  // whether it can run a SmallBatch
   void (*launch)(const Run&, const Job&, int blocks);
 };

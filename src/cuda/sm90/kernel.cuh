@@ -14,20 +14,31 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include <cute/arch/copy_sm90_desc.hpp>
+
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/small_batch.cuh"
-#include "cuda/sm90/token_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
 
-// `Weights` is a policy like PlainWeights, which also names the element type and the tile.
+inline constexpr int kMostSharedBytes = 227 * 1024;
+
+// A `Weights` policy (plain_weights.cuh, decoded_weights.cuh, fp8_weights.cuh) has:
+//   Element, Tile   the type of the rows, and a TileShape
+//   Loader, Tokens  a WeightLoader, and the class that loads token rows
+//   Scales          what a stage holds besides. If kLoadsScales, a warpgroup of its own fills it with load_scales().
+//   kAddsToSums     whether the sums must start at zero
+//   prefetch()      called by the token warps for each tile
+//   Multiplier      made by each math thread for each tile: multiply() for each stage, and then finish()
 template <class Weights>
 class Block {
  public:
   using Element = typename Weights::Element;
   using Tile = typename Weights::Tile;
-  using Tokens = TokenLoader<Tile>;
-  static constexpr int kThreads = kWarpgroupSize + Tile::kMathThreads;
+  using Tokens = typename Weights::Tokens;
+  static constexpr int kLoadThreads =
+      (Weights::kLoadsScales || Tokens::kThreads >= kWarpgroupSize ? 2 : 1) * kWarpgroupSize;
+  static constexpr int kThreads = kLoadThreads + Tile::kMathThreads;
   static constexpr bool kLarge = Tile::kSlabs * Tile::kTokens > 128;
   static constexpr bool kTakesSmall = !kLarge;
 
@@ -43,40 +54,59 @@ class Block {
     }
     __syncthreads();
 
-    if (warp < 4) {
-      if constexpr (kLarge) cutlass::arch::warpgroup_reg_dealloc<72>();
+    if (warp < kLoadThreads / kWarpSize) {
+      if constexpr (kLarge) cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
       if (warp == 0) {
         load_weights(job, ticket);
       } else if (warp <= Tokens::kThreads / kWarpSize) {
         load_tokens(job);
+      } else if constexpr (Weights::kLoadsScales) {
+        if (warp >= 4) load_scales(job);
       }
     } else {
-      if constexpr (kLarge) cutlass::arch::warpgroup_reg_alloc<216>();
-      compute(job, warp / 4 - 1);
+      if constexpr (kLarge) cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
+      compute(job, (warp - kLoadThreads / kWarpSize) / 4);
     }
   }
 
  private:
-  static constexpr int kWorkSlots = 4;
-  using StageRing = Ring<Tile::kStages>;
-  using WorkRing = Ring<kWorkSlots>;
+  static constexpr int kWorkSlots = 6;
+  static constexpr int kScaleWarps = Weights::kLoadsScales ? 4 : 0;
+  // A large tile's sums need more than an equal share of the registers.
+  static constexpr int kLoadRegisters = Weights::kLoadsScales || Tokens::kReadsFp8Rows ? 56 : 72;
+  static constexpr int kMathRegisters =
+      (65536 / kThreads / 8 * 8 * kThreads - kLoadThreads * kLoadRegisters) / Tile::kMathThreads;
+
   struct NoTables {};
+  using Tables = std::conditional_t<kTakesSmall, SmallBatchTables, NoTables>;
+  using Output = Epilogue<Element, Tile, Tokens::kReadsFp8Rows>;
+  static constexpr int kStageBytes =
+      sizeof(typename Weights::Loader::Stage) + sizeof(typename Tokens::Stage) + sizeof(typename Weights::Scales);
+  static constexpr int kOtherBytes = sizeof(typename Output::Staging) + sizeof(Tables) + 512;
+  static constexpr int kStages = std::min(14, (kMostSharedBytes - kOtherBytes) / kStageBytes);
+  using StageRing = Ring<kStages>;
+  using WorkRing = Ring<kWorkSlots>;
 
   __device__ __forceinline__ void initialise(const Job& job) {
-    stage_ring_.initialise(1 + Tokens::kThreads, Tile::kMathThreads / kWarpSize);
-    work_ring_.initialise(1, (Tokens::kThreads + Tile::kMathThreads) / kWarpSize);
+    stage_ring_.initialise(1 + Tokens::kArrivals + kScaleWarps, Tile::kMathThreads / kWarpSize);
+    work_ring_.initialise(1, (Tokens::kThreads + Tile::kMathThreads) / kWarpSize + kScaleWarps);
     if (lane() >= job.pass_count) return;
     cute::prefetch_tma_descriptor(&job.passes[lane()].weight_map);
     if (job.passes[lane()].maps_input) cute::prefetch_tma_descriptor(&job.passes[lane()].input_map);
   }
 
-  __device__ __forceinline__ Work next_work(typename WorkRing::Cursor& at) {
-    work_ring_.await_full(at);
-    const Work work = works_[at.slot];
-    __syncwarp();
-    work_ring_.drained(at.slot);
-    at.advance();
-    return work;
+  // Calls `visit` for each tile of this block, and returns the entry that ends them. A tile's entry stays in shared
+  // memory meanwhile, which saves registers.
+  template <class Visit>
+  __device__ __forceinline__ const Work& each_tile(Visit visit) {
+    for (typename WorkRing::Cursor at;; at.advance()) {
+      work_ring_.await_full(at);
+      const Work& work = works_[at.slot];
+      if (work.rows == 0) return work;
+      visit(work);
+      __syncwarp();
+      work_ring_.drained(at.slot);
+    }
   }
 
   __device__ __forceinline__ RowRanges row_ranges(const Job& job) {
@@ -125,44 +155,58 @@ class Block {
   }
 
   __device__ __forceinline__ void load_tokens(const Job& job) {
-    typename WorkRing::Cursor work_at;
     typename StageRing::Cursor at;
-    for (Work work = next_work(work_at); work.rows > 0; work = next_work(work_at)) {
+    each_tile([&](const Work& work) {
       const Pass& pass = job.passes[work.pass];
       const int32_t* slots = pass.gemm.slots;
       if constexpr (kTakesSmall) {
         if (job.is_small && work.pass == 0) slots = tables_.slots();
       }
+      Weights::prefetch(pass.gemm, work, threadIdx.x - kWarpSize);
       const Tokens tokens(pass, work, slots, threadIdx.x - kWarpSize);
       if (work.pass == 1) await_stored(job.counters + work.group, job.passes[0].blocks);
-      tokens.load_all(tokens_, stage_ring_, at);
-    }
+      if constexpr (Weights::kLoadsScales) {
+        tokens.load_all(tokens_, nullptr, stage_ring_, at);
+      } else {
+        tokens.load_all(tokens_, scales_, stage_ring_, at);
+      }
+    });
     asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+
+  __device__ __forceinline__ void load_scales(const Job& job) {
+    typename StageRing::Cursor at;
+    each_tile([&](const Work& work) {
+      Weights::load_scales(job.passes[work.pass], work, threadIdx.x - kWarpgroupSize, scales_, stage_ring_, at);
+    });
   }
 
   // Multiplies at the least width that holds `rows` tokens.
   template <int kWidth>
-  __device__ __forceinline__ void multiply(typename Tile::Sums& sums, int rows, int steps, int team,
-                                           typename StageRing::Cursor& at) {
+  __device__ __forceinline__ void multiply(typename Tile::Sums& sums, typename Weights::Multiplier& multiplier,
+                                           int rows, int steps, typename StageRing::Cursor& at) {
     if constexpr (kWidth > 16) {
-      if (rows <= kWidth - 16) return multiply<kWidth - 16>(sums, rows, steps, team, at);
+      if (rows <= kWidth - 16) return multiply<kWidth - 16>(sums, multiplier, rows, steps, at);
     }
-    int previous = 0;
+#pragma unroll
+    for (auto& slab : sums) fence_sums<kWidth / 2>(slab);
+    int held = 0;                 // the oldest stage that this warp has not freed
     __builtin_assume(steps > 0);  // a path around the loop would make ptxas serialise wgmma
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       stage_ring_.await_full(at);
-      Weights::template multiply<kWidth>(sums, weights_[at.slot], describe(&tokens_[at.slot]), team, step > 0);
-      if (step > 0) stage_ring_.drained(previous);
-      previous = at.slot;
+      const auto previous_retired = [&] {
+        if (step > 0) stage_ring_.drained(held);
+      };
+      multiplier.template multiply<kWidth>(sums, weights_[at.slot], describe(&tokens_[at.slot]), scales_[at.slot], step,
+                                           previous_retired);
+      held = at.slot;
     }
     cute::warpgroup_wait<0>();
-    stage_ring_.drained(previous);
+    __syncwarp();
+    stage_ring_.drained(held);
 #pragma unroll
-    for (auto& slab : sums) {
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) cute::warpgroup_fence_operand(slab[i]);
-    }
+    for (auto& slab : sums) fence_sums<kWidth / 2>(slab);
   }
 
   // For a team whose rows are all past the end of the weights, which leaves the tensor cores to the other.
@@ -176,32 +220,33 @@ class Block {
   }
 
   __device__ __forceinline__ void compute(const Job& job, int team) {
-    const int thread = static_cast<int>(threadIdx.x) - kWarpgroupSize;
-    Epilogue<Element, Tile> epilogue(staging_, thread);
-    typename WorkRing::Cursor work_at;
+    const int thread = static_cast<int>(threadIdx.x) - kLoadThreads;
+    Output epilogue(staging_, thread);
     typename StageRing::Cursor at;
     typename Tile::Sums sums = {};  // one array for all widths; left uninitialised, ptxas serialises wgmma
     uint32_t last_pass_tiles = 0;
-    Work work = next_work(work_at);
-    for (; work.rows > 0; work = next_work(work_at)) {
+    const Work& end = each_tile([&](const Work& work) {
       const Pass& pass = job.passes[work.pass];
       epilogue.prefetch(pass.gemm, work);
       if (team == 0 || Tile::output_of(pass.gemm, work.block, team * Tile::kSlabs * kMmaRows) >= 0) {
-        multiply<Tile::kTokens>(sums, work.rows, pass.steps, team, at);
+        typename Weights::Multiplier multiplier(pass.gemm, work, team, thread);
+        if constexpr (Weights::kAddsToSums) memset(sums, 0, sizeof(sums));
+        multiply<Tile::kTokens>(sums, multiplier, work.rows, pass.steps, at);
+        multiplier.finish(sums);
       } else {
         sit_out(pass.steps, at);
       }
-      epilogue.store(sums, pass.gemm, work);
+      epilogue.store(sums, pass, work);
       if (work.pass + 1 < job.pass_count) {
         publish(job.counters + work.group, 1, thread);
       } else {
         ++last_pass_tiles;
       }
-    }
+    });
     if constexpr (kTakesSmall) {
       if (!job.is_small) return;
       if (last_pass_tiles > 0) publish(job.counters + job.counter_count - 1, last_pass_tiles, thread);
-      tables_.template combine<Element>(job, work.group, thread, Tile::kMathThreads);
+      tables_.template combine<Element>(job, end.group, thread, Tile::kMathThreads);
     }
   }
 
@@ -211,13 +256,14 @@ class Block {
     __syncwarp();
   }
 
-  typename Weights::Stage weights_[Tile::kStages];
-  typename Tokens::Stage tokens_[Tile::kStages];
-  typename Epilogue<Element, Tile>::Staging staging_;
+  typename Weights::Loader::Stage weights_[kStages];
+  typename Tokens::Stage tokens_[kStages];
+  typename Output::Staging staging_;
+  alignas(16) typename Weights::Scales scales_[kStages];
   StageRing stage_ring_;
   WorkRing work_ring_;
   Work works_[kWorkSlots];
-  std::conditional_t<kTakesSmall, SmallBatchTables, NoTables> tables_;
+  Tables tables_;
 };
 
 template <class Weights>
@@ -229,12 +275,14 @@ __global__ __launch_bounds__(Block<Weights>::kThreads, 1) void persistent_gemm(c
 template <class Weights>
 constexpr Kernel kernel_for() {
   using B = Block<Weights>;
-  static_assert(sizeof(B) <= 227 * 1024);
+  static_assert(sizeof(B) <= kMostSharedBytes);
   return {B::Tile::kRows,
           B::Tile::kTokens,
           B::Tile::kDepth,
-          Weights::kBoxRows,
+          Weights::Loader::kBoxRows,
+          Weights::Loader::kBoxBytes,
           B::Tokens::kBoxRows,
+          B::Tokens::kReadsFp8Rows,
           B::kTakesSmall,
           [](const Run& run, const Job& job, int blocks) {
             launch(run, persistent_gemm<Weights>, {dim3(blocks), B::kThreads, sizeof(B)}, job);

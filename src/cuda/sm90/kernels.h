@@ -5,12 +5,14 @@
 
 namespace moesaic::cuda::sm90 {
 
-// Weight rows by tokens: 64 x 32, 128 x 128 and 256 x 160.
+// Tiles of 64, 128 and 256 weight rows.
 enum class TileSize : uint8_t { kSmall, kMedium, kLarge };
 
 // Where a size does not exist for these weights, the next larger one stands in. Each Element has a file of its own,
 // so that they compile side by side.
 template <class Element>
 const Kernel& plain_kernel(TileSize size, bool transposed);
+template <class Element>
+const Kernel& quantised_kernel(TileSize size, Format format);
 
 }  // namespace moesaic::cuda::sm90

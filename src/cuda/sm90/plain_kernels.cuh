@@ -9,9 +9,9 @@ namespace moesaic::cuda::sm90 {
 
 template <class Element>
 const Kernel& plain_kernel(TileSize size, bool transposed) {
-  using Small = TileShape<1, 1, 32, 2, 8>;
-  using Medium = TileShape<2, 1, 128, 1, 6>;
-  using Large = TileShape<2, 2, 160, 1, 4>;
+  using Small = TileShape<1, 1, 32, 128>;
+  using Medium = TileShape<2, 1, 128, 64>;
+  using Large = TileShape<2, 2, 160, 64>;
   static constexpr Kernel kKernels[][2] = {
       {kernel_for<PlainWeights<Element, Major::K, Small>>(), kernel_for<PlainWeights<Element, Major::MN, Medium>>()},
       {kernel_for<PlainWeights<Element, Major::K, Medium>>(), kernel_for<PlainWeights<Element, Major::MN, Medium>>()},

@@ -1,89 +1,54 @@
 // The weight policy for bf16 and fp16: TMA puts the weights where wgmma reads them.
 #pragma once
 
-#include <cute/arch/copy_sm90_tma.hpp>
-
-#include "cuda/sm90/queue.cuh"
-#include "cuda/sm90/tile.cuh"
+#include "cuda/sm90/token_loader.cuh"
+#include "cuda/sm90/weight_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
 
-// kMajor is Major::K if an output's weights are contiguous, and Major::MN for transposed weights.
 template <class ElementType, Major kMajor, class Shape>
-class PlainWeights {
- public:
+struct PlainWeights {
   using Element = ElementType;
   using Tile = Shape;
-  static constexpr int kBoxRows = kMajor == Major::K ? Tile::kRun : kLineSize;
-  static_assert(kMajor == Major::K || Tile::kRun == kLineSize, "a transposed run must fill a line");
+  using Loader = WeightLoader<Tile, 16, kMajor>;
+  using Tokens = TokenLoader<Tile>;
+  using Scales = typename Tokens::Scales;
+  static constexpr bool kAddsToSums = false;
+  static constexpr bool kLoadsScales = false;
 
-  struct Stage {
-    alignas(1024) char lines[Tile::kLines][Tile::kRows * kLineBytes];
-  };
+  static __device__ __forceinline__ void prefetch(const Gemm& /*gemm*/, const Work& /*work*/, int /*thread*/) {}
 
-  // For the one thread that loads a tile.
-  class Loader {
+  class Multiplier {
    public:
-    __device__ __forceinline__ Loader(const Pass& pass, const Work& work)
-        : map_(&pass.weight_map),
-          expert_(work.expert),
-          hint_(work.sole_group ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL) {
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        outputs_[run] = Tile::output_of(pass.gemm, work.block, run * Tile::kRun);
-        if (outputs_[run] >= 0) bytes_ += Tile::kLines * kRunBytes;
-      }
-    }
+    __device__ __forceinline__ Multiplier(const Gemm& /*gemm*/, const Work& /*work*/, int team, int /*thread*/)
+        : team_(team) {}
 
-    [[nodiscard]] __device__ __forceinline__ uint32_t bytes() const { return bytes_; }
-
-    __device__ __forceinline__ void load(Stage& stage, int step, uint64_t* barrier) const {
+    template <int kWidth, class Callback>
+    __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const typename Loader::Stage& stage,
+                                             uint64_t tokens, const Scales& /*scales*/, int step,
+                                             Callback previous_retired) const {
+      constexpr int kSlabBytes = kMmaRows * kLineBytes;
+      const uint64_t weights = describe(stage.lines[0] + team_ * Tile::kSlabs * kSlabBytes);
+      cute::warpgroup_arrive();
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        if (outputs_[run] < 0) break;
-#pragma unroll
-        for (int line = 0; line < Tile::kLines; ++line) {
-          const int input = step * Tile::kDepth + line * kLineSize;
-          cute::SM90_TMA_LOAD_3D::copy(map_, barrier, static_cast<uint64_t>(hint_), stage.lines[line] + run * kRunBytes,
-                                       kMajor == Major::K ? input : outputs_[run],
-                                       kMajor == Major::K ? outputs_[run] : input, expert_);
-        }
-      }
-    }
-
-   private:
-    static constexpr int kRuns = Tile::kRows / Tile::kRun;
-    static constexpr int kRunBytes = Tile::kRun * kLineBytes;
-
-    const CUtensorMap* map_;
-    int expert_;
-    cute::TMA::CacheHintSm90 hint_;
-    int outputs_[kRuns];
-    uint32_t bytes_ = 0;
-  };
-
-  // Starts a team's multiplies for one stage, and returns once those of the stage before have finished.
-  template <int kWidth>
-  static __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const Stage& stage, uint64_t tokens,
-                                                  int team, bool accumulate) {
-    constexpr int kSlabBytes = kMmaRows * kLineBytes;
-    const uint64_t weights = describe(stage.lines[0] + team * Tile::kSlabs * kSlabBytes);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int line = 0; line < Tile::kLines; ++line) {
-#pragma unroll
-      for (int k = 0; k < kLineSize / kMmaDepth; ++k) {
-        const uint64_t b = tokens + line * Tile::kTokens * kLineBytes / 16 + k * kDescriptorStep<Major::K>;
+      for (int k = 0; k < Tile::kDepth / kMmaDepth; ++k) {
+        const uint64_t a = weights + descriptor_offset<kMajor>(k, Tile::kRows);
+        const uint64_t b = tokens + descriptor_offset<Major::K>(k, Tile::kTokens);
 #pragma unroll
         for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-          const uint64_t a = weights + (line * sizeof(stage.lines[0]) + slab * kSlabBytes) / 16 + k * kDescriptorStep<kMajor>;
-          Wgmma<Element, kWidth, kMajor>::run(sums[slab], a, b, accumulate || line > 0 || k > 0);
+          Wgmma<Element, kWidth, kMajor>::run(sums[slab], a + slab * kSlabBytes / 16, b, step > 0 || k > 0);
         }
       }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      previous_retired();
     }
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
-  }
+
+    __device__ __forceinline__ void finish(typename Tile::Sums& /*sums*/) const {}
+
+   private:
+    int team_;
+  };
 };
 
 }  // namespace moesaic::cuda::sm90

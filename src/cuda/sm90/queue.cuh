@@ -92,7 +92,9 @@ class TileFinder {
   static constexpr int kRowUnit = 16;
   static constexpr uint32_t kBand = 8;
 
-  __device__ __forceinline__ TileFinder(const Job& job, RowRanges ranges) : job_(job), ranges_(ranges) { read_window(); }
+  __device__ __forceinline__ TileFinder(const Job& job, RowRanges ranges) : job_(job), ranges_(ranges) {
+    read_window();
+  }
 
   // The number of tiles, once find() has passed the last.
   [[nodiscard]] __device__ __forceinline__ uint32_t tiles() const { return pass_start_; }

@@ -10,8 +10,8 @@ namespace moesaic::cuda::sm90 {
 // Whether `count` such matrices can have a map: none is empty, and all rows are contiguous and aligned.
 bool can_map(const Stack& matrices, int64_t count);
 
-// Coordinates are (column, row, matrix). A box is `box_rows` rows of 128 bytes, and lands with the 128-byte swizzle.
-// What lies outside a matrix reads as zero.
-CUtensorMap make_map(const Stack& matrices, int64_t count, int box_rows);
+// Coordinates are (column, row, matrix). A box is `box_rows` rows of `box_bytes` bytes, 64 or 128, and lands
+// with the swizzle of that width. What lies outside a matrix reads as zero.
+CUtensorMap make_map(const Stack& matrices, int64_t count, int box_rows, int box_bytes = 128);
 
 }  // namespace moesaic::cuda::sm90

@@ -7,17 +7,15 @@
 namespace moesaic::cuda::sm90 {
 
 // Each of kTeams warpgroups multiplies kSlabs slabs of 64 weight rows by up to kTokens tokens. A stage of the pipeline
-// holds kLines lines, of 64 inputs each, for every row and token.
-template <int kTeamCount, int kSlabCount, int kTokenCount, int kLineCount, int kStageCount>
+// holds kDepth inputs of every row and token.
+template <int kTeamCount, int kSlabCount, int kTokenCount, int kInputCount>
 struct TileShape {
   static constexpr int kTeams = kTeamCount;
   static constexpr int kSlabs = kSlabCount;
   static constexpr int kTokens = kTokenCount;
-  static constexpr int kLines = kLineCount;
-  static constexpr int kStages = kStageCount;
+  static constexpr int kDepth = kInputCount;
 
   static constexpr int kRows = kTeams * kSlabs * kMmaRows;
-  static constexpr int kDepth = kLines * kLineSize;
   static constexpr int kMathThreads = kTeams * kWarpgroupSize;
   // Rows come in runs, which are loaded one by one. Where gate and up are the two halves of the weights, runs
   // alternate between them, so that a tile has both for its channels.
@@ -27,6 +25,7 @@ struct TileShape {
 
   // The output that row `row` of the tile computes, or -1 past the end of the weights.
   static __device__ __forceinline__ int output_of(const Gemm& gemm, int block, int row) {
+    __builtin_assume(row >= 0);
     const auto outputs = static_cast<int>(gemm.weights.outputs);
     if (!gemm.gated() || gemm.interleaved) return block * kRows + row < outputs ? block * kRows + row : -1;
     const int channel = block * (kRows / 2) + row / (2 * kRun) * kRun + row % kRun;
@@ -34,9 +33,22 @@ struct TileShape {
   }
 
   // The first of the two tile rows, 8 apart, whose sums a math thread holds for one of its slabs.
-  static __device__ __forceinline__ int row_of(int thread, int slab) {
+  static __device__ __forceinline__ int row_of(unsigned thread, int slab) {
     const int warp = thread % kWarpgroupSize / kWarpSize;
     return (thread / kWarpgroupSize * kSlabs + slab) * kMmaRows + warp * 16 + thread % kWarpSize / 4;
+  }
+
+  // sums = change(sums, term(output)) in a math thread's rows, with one call of `term` for each.
+  template <class Term, class Change>
+  static __device__ __forceinline__ void update_rows(Sums& sums, const Gemm& gemm, int block, int thread, Term term,
+                                                     Change change) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int row = row_of(thread, slab);
+      const float terms[] = {term(max(output_of(gemm, block, row), 0)), term(max(output_of(gemm, block, row + 8), 0))};
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) sums[slab][i] = change(sums[slab][i], terms[i / 2 % 2]);
+    }
   }
 };
 

@@ -1,6 +1,9 @@
 // Brings a tile's token rows into the pipeline: by TMA if they follow each other, and by cp.async if they are gathered.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
+#include <array>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/element.cuh"
@@ -9,21 +12,38 @@
 
 namespace moesaic::cuda::sm90 {
 
+// The row of gemm.in that a row of the product reads. `slots` stands in for gemm.slots.
+__device__ __forceinline__ uint32_t source_row(const Gemm& gemm, const int32_t* slots, int row) {
+  return slots != nullptr ? static_cast<uint32_t>(slots[row]) / gemm.top_k : row;
+}
+
 // Rows of a stage past the tile's own keep what they held. No sum of theirs is stored.
-template <class Tile>
+// Rows are 16-bit, or with kFp8 e4m3 codes whose scales come along.
+template <class Tile, bool kFp8 = false>
 class TokenLoader {
  public:
+  static constexpr bool kReadsFp8Rows = kFp8;
+  static constexpr int kElementBytes = kFp8 ? 1 : 2;
+  static constexpr int kLines = Tile::kDepth * kElementBytes / kLineBytes;
   static constexpr bool kWide = Tile::kTokens > 32;
   static constexpr int kThreads = (kWide ? 3 : 1) * kWarpSize;
+  static constexpr int kArrivals = kThreads;
   static constexpr int kBoxRows = kWide ? 32 : 0;
 
   struct Stage {
-    alignas(1024) char lines[Tile::kLines][Tile::kTokens * kLineBytes];
+    alignas(1024) char lines[kLines][Tile::kTokens * kLineBytes];
   };
+  using Scales = std::array<float, kFp8 ? Tile::kTokens : 0>;
 
   // `slots` is as in Gemm.
   __device__ __forceinline__ TokenLoader(const Pass& pass, const Work& work, const int32_t* slots, int thread)
       : pass_(pass), first_row_(work.first_row), rows_(work.rows), thread_(thread) {
+    if constexpr (kFp8) {
+#pragma unroll
+      for (int turn = 0; turn < kScaleTurns; ++turn) {
+        scale_sources_[turn] = source_row(pass.gemm, slots, first_row_ + min(turn * kThreads + thread, rows_ - 1));
+      }
+    }
     if (kWide && pass.maps_input) return;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -36,13 +56,13 @@ class TokenLoader {
   }
 
   template <class Ring>
-  __device__ __forceinline__ void load_all(Stage* stages, Ring& ring, typename Ring::Cursor& at) const {
+  __device__ __forceinline__ void load_all(Stage* stages, Scales* scales, Ring& ring, typename Ring::Cursor& at) const {
     if (kWide && pass_.maps_input) {
       ptx::fence_proxy_async(ptx::space_global);  // other blocks wrote these rows with plain stores
-      each_step(ring, at, [&](int input) { load_boxes(stages[at.slot], input, ring, at); });
+      each_step(scales, ring, at, [&](int input) { load_boxes(stages[at.slot], input, ring, at); });
     } else {
       const Matrix in = pass_.gemm.in;
-      each_step(ring, at, [&](int input) { copy_rows(stages[at.slot], input, in); });
+      each_step(scales, ring, at, [&](int input) { copy_rows(stages[at.slot], input, in); });
     }
   }
 
@@ -50,14 +70,17 @@ class TokenLoader {
   static constexpr int kPieces = kLineBytes / kVectorBytes;
   static constexpr int kRowsPerTurn = kThreads / kPieces;
   static constexpr int kTurns = ceil_div(Tile::kTokens, kRowsPerTurn);
+  static constexpr int kScaleTurns = ceil_div(Tile::kTokens, kThreads);
+  static constexpr int kLineInputs = kLineBytes / kElementBytes;
 
   template <class Ring, class Load>
-  __device__ __forceinline__ void each_step(Ring& ring, typename Ring::Cursor& at, Load load) const {
+  __device__ __forceinline__ void each_step(Scales* scales, Ring& ring, typename Ring::Cursor& at, Load load) const {
     const int steps = pass_.steps;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       ring.await_free(at);
       load(step * Tile::kDepth);
+      if constexpr (kFp8) copy_scales(scales[at.slot], step);
       ring.filled_by_copies(at);
     }
   }
@@ -66,14 +89,14 @@ class TokenLoader {
   __device__ __forceinline__ void load_boxes(Stage& stage, int input, Ring& ring, typename Ring::Cursor at) const {
     if constexpr (kWide) {
       if (thread_ != 0) return;
-      uint64_t* barrier = ring.expect(at, round_up(rows_, kBoxRows) * Tile::kLines * kLineBytes);
+      uint64_t* barrier = ring.expect(at, round_up(rows_, kBoxRows) * kLines * kLineBytes);
 #pragma unroll 1
       for (int row = 0; row < rows_; row += kBoxRows) {
 #pragma unroll
-        for (int line = 0; line < Tile::kLines; ++line) {
-          cute::SM90_TMA_LOAD_3D::copy(&pass_.input_map, barrier,
-                                       static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                       stage.lines[line] + row * kLineBytes, input + line * kLineSize, first_row_ + row, 0);
+        for (int line = 0; line < kLines; ++line) {
+          cute::SM90_TMA_LOAD_3D::copy(
+              &pass_.input_map, barrier, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+              stage.lines[line] + row * kLineBytes, input + line * kLineInputs, first_row_ + row, 0);
         }
       }
     }
@@ -84,12 +107,12 @@ class TokenLoader {
     const int piece = thread_ % kPieces;
     const int row = thread_ / kPieces;
     const uint32_t target = shared_address(stage.lines[0]) + row * kLineBytes + (piece ^ row % 8) * kVectorBytes;
-    const auto row_bytes = static_cast<uint32_t>(in.row_stride * 2);
+    const auto row_bytes = static_cast<uint32_t>(in.row_stride * kElementBytes);
 #pragma unroll
-    for (int line = 0; line < Tile::kLines; ++line) {
-      const int column = input + line * kLineSize + piece * kVectorBytes / 2;
+    for (int line = 0; line < kLines; ++line) {
+      const int column = input + line * kLineInputs + piece * kVectorBytes / kElementBytes;
       const bool inside = column < in.columns;  // past the end the copy writes zeros
-      const uint16_t* start = static_cast<const uint16_t*>(in.data) + (inside ? column : 0);
+      const char* start = static_cast<const char*>(in.data) + (inside ? int64_t{column} * kElementBytes : 0);
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
         if (turn * kRowsPerTurn >= rows_ - row) continue;
@@ -104,11 +127,22 @@ class TokenLoader {
     }
   }
 
+  __device__ __forceinline__ void copy_scales(Scales& scales, int step) const {
+#pragma unroll
+    for (int turn = 0; turn < kScaleTurns; ++turn) {
+      const int token = turn * kThreads + thread_;
+      if (token >= rows_) continue;
+      __pipeline_memcpy_async(&scales[token], pass_.input_scales.row<float>(scale_sources_[turn]) + step,
+                              sizeof(float));
+    }
+  }
+
   const Pass& pass_;
   int first_row_;
   int rows_;
   int thread_;
   uint32_t sources_[kTurns];
+  uint32_t scale_sources_[kScaleTurns];
 };
 
 }  // namespace moesaic::cuda::sm90

@@ -1,0 +1,7 @@
+#include "cuda/sm90/quantised_kernels.cuh"
+
+namespace moesaic::cuda::sm90 {
+
+template const Kernel& quantised_kernel<__half>(TileSize, Format);
+
+}  // namespace moesaic::cuda::sm90

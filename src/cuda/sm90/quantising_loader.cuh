@@ -1,0 +1,85 @@
+// Brings a few 16-bit token rows into the pipeline as FP8, which spares small batches a pass that quantises them.
+#pragma once
+
+#include "cuda/sm90/fp8_rows.cuh"
+#include "cuda/sm90/token_loader.cuh"
+
+namespace moesaic::cuda::sm90 {
+
+// Like TokenLoader. The loads pass through registers, so the warps take whole stages in turn to hide their latency.
+template <class Element, class Tile>
+class QuantisingLoader {
+ public:
+  static constexpr bool kReadsFp8Rows = false;
+  static constexpr int kWarps = 7;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kArrivals = 1;
+  static constexpr int kBoxRows = 0;
+  static_assert(Tile::kTokens <= kWarpSize && Tile::kDepth == kFp8Group);
+
+  using Stage = typename TokenLoader<Tile, true>::Stage;
+  using Scales = typename TokenLoader<Tile, true>::Scales;
+
+  __device__ __forceinline__ QuantisingLoader(const Pass& pass, const Work& work, const int32_t* slots, int thread)
+      : pass_(pass),
+        rows_(work.rows),
+        warp_(thread / kWarpSize),
+        source_(source_row(pass.gemm, slots, work.first_row + min(lane(), rows_ - 1))) {}
+
+  // A slot of the ring always goes to the same warp, which therefore sees each of its laps.
+  template <class Ring>
+  __device__ __forceinline__ void load_all(Stage* stages, Scales* scales, Ring& ring, typename Ring::Cursor& at) const {
+    const int steps = pass_.steps;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at.advance()) {
+      if (at.slot % kWarps != warp_) continue;
+#pragma unroll 1
+      for (int first = 0; first < rows_; first += 2 * kInFlight) {
+        uint4 vectors[kInFlight];
+        read(step, first, vectors);
+        ring.await_free(at);
+        write(stages[at.slot], scales[at.slot], first, vectors);
+      }
+      ptx::fence_proxy_async(ptx::space_shared);
+      __syncwarp();
+      if (lane() == 0) ring.filled(at);
+    }
+  }
+
+ private:
+  static constexpr int kInFlight = 8;
+
+  static __device__ __forceinline__ int token_of(int first, int i) { return first + 2 * i + lane() / kFp8Lanes; }
+
+  __device__ __forceinline__ void read(int step, int first, uint4 (&vectors)[kInFlight]) const {
+    const Matrix& in = pass_.gemm.in;
+    const int column = step * kFp8Group + lane() % kFp8Lanes * 8;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      vectors[i] = {};
+      if (first + 2 * i >= rows_) break;
+      const uint32_t source = __shfl_sync(kAllLanes, source_, token_of(first, i));
+      if (column < in.columns) vectors[i] = __ldcg(reinterpret_cast<const uint4*>(in.row<Element>(source) + column));
+    }
+  }
+
+  __device__ __forceinline__ void write(Stage& stage, Scales& scales, int first,
+                                        const uint4 (&vectors)[kInFlight]) const {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + 2 * i >= rows_) break;
+      const int token = token_of(first, i);
+      const int byte = lane() % kFp8Lanes * 8;
+      const Fp8Vector result = quantise_fp8<Element>(vectors[i]);
+      *reinterpret_cast<uint2*>(stage.lines[0] + token * kLineBytes + (byte ^ token % 8 * kVectorBytes)) = result.codes;
+      if (byte == 0) scales[token] = result.scale;
+    }
+  }
+
+  const Pass& pass_;
+  int rows_;
+  int warp_;
+  uint32_t source_;  // of the token that has this lane's number
+};
+
+}  // namespace moesaic::cuda::sm90
