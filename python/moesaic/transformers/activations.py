@@ -86,8 +86,9 @@ def _code_of(module: Any) -> tuple[Any, Any]:
 def _probe(module: Any, width: int) -> _Finding:
     gate, function = _code_of(module)
     found = None if _has_own_tensors(module) else _recognise(module, width)
+    activation, interleaved = found or (None, False)
     settings = tuple(item for item in settings_of(module) if item[0] != "num_experts")  # which sharding changes
-    return _Finding(*(found or (None, False)), gate, function, settings, settings_of(function))
+    return _Finding(activation, interleaved, gate, function, settings, settings_of(function))
 
 
 def _has_own_tensors(module: nn.Module) -> bool:

@@ -26,10 +26,11 @@ from moesaic.transformers.replace import replace_forward, selects_moesaic
 class _Selectable(HfQuantizer):
     """The check of the environment waits for the first call that shows which implementation was asked for."""
 
+    quantization_config: Any
     ours = False
     _environment: dict[str, Any] | None = None
 
-    def validate_environment(self, **kwargs: Any) -> None:  # type: ignore[override]
+    def validate_environment(self, **kwargs: Any) -> None:
         if self.pre_quantized and not self.quantization_config.dequantize:
             self._environment = kwargs
         else:

@@ -35,7 +35,7 @@ def replacement_of(module: nn.Module) -> Replacement | None:
     return getattr(module, "_moesaic_replacement", None)
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
+def original_class(module: nn.Module) -> Any:
     return vars(type(module)).get("_moesaic_original", type(module))
 
 
@@ -69,7 +69,7 @@ def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 
 @functools.cache
-def _subclass(original: type[nn.Module]) -> type[nn.Module]:
+def _subclass(original: Any) -> type[nn.Module]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         replacement = replacement_of(self)
         result = replacement.forward(self, *args, **kwargs) if replacement and replacement.active else None
@@ -82,5 +82,5 @@ def _subclass(original: type[nn.Module]) -> type[nn.Module]:
     return type(original.__name__, (original,), {**members, "__module__": original.__module__})
 
 
-def _new_instance(original: type[nn.Module]) -> nn.Module:
+def _new_instance(original: Any) -> nn.Module:
     return object.__new__(_subclass(original))
