@@ -50,12 +50,22 @@ def test_checkpoint_layout(device, dtype, layout, form):
 
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, pytest.param(CUSTOM_ACTIVATION, id="custom")])
 def test_activation(device, activation):
-    p = torch.cat([8 * torch.randn(20, 74), torch.tensor([[7.0], [-7], [10], [0], [-300], [300]]).expand(-1, 74)])
+    p = torch.cat([8 * torch.randn(20, 74), torch.tensor([[0.0], [-300], [300]]).expand(-1, 74)])
     inputs = {"p": p, "activation": activation}
     expected = gradients(reference.activate, widened(inputs))["p"].float()
     torch.testing.assert_close(
         gradients(moesaic.activate, to(device, inputs))["p"].cpu(), expected, rtol=1e-4, atol=1e-4
     )
+
+
+@pytest.mark.parametrize(("p", "expected"), [([2.0, -3.0], [-12, 4]), ([2.0, 3.5], [12, 0]), ([2.5, 3.0], [0, 4])])
+def test_limit_passes_the_gradient_at_its_bound(device, p, expected):
+    """In closed form, because torch.clamp's gradient at its bound differs between versions."""
+    inputs = {
+        "p": torch.tensor([p], device=device),
+        "activation": moesaic.Activation("relu2", gate_limit=2, up_limit=3),
+    }
+    assert gradients(moesaic.activate, inputs, d_out=torch.ones(1, 1))["p"].tolist() == [expected]
 
 
 @pytest.mark.parametrize("rule", RULES)

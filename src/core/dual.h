@@ -23,7 +23,7 @@ struct Dual {
   friend MOESAIC_INLINE auto operator<(Dual a, Dual b) { return a.value < b.value; }
 };
 
-// A limit passes the derivative up to and including its bound, as torch.clamp does.
+// A limit passes the derivative up to and including its bound.
 template <class V>
 struct Math<Dual<V>> {
   using M = Math<V>;
