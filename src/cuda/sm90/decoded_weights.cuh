@@ -2,7 +2,7 @@
 //
 //   codes ----TMA------------> stage --+
 //                                      +--> decode, subtract, scale --> wgmma's register operand
-//   scales --a warpgroup, as 16 bits --+
+//   scales --two warps, as 16 bits ---+
 //
 // Scales cannot come by TMA, since their rows are seldom a multiple of 16 bytes. What scales a whole row is applied to
 // the sums instead, in fp32.
@@ -25,9 +25,9 @@ struct DecodedWeights {
   using Decoder = PairDecoder<kFormat, Element>;
   using Codes = typename Decoder::Codes;
   using Loader = WeightLoader<Tile, Codec<kFormat>::kBits>;
-  using Tokens = TokenLoader<Tile>;
+  using Tokens = TokenLoader<Tile, false, 1>;
   static constexpr bool kAddsToSums = false;
-  static constexpr bool kLoadsScales = true;
+  static constexpr int kScaleThreads = 2 * kWarpSize;
   static constexpr int kUnits = Tile::kDepth / (2 * kMmaDepth);  // a unit is two multiplies deep
 
   // For each unit and row, the scales of its two multiplies and then likewise the zeros. A math thread's two rows are
@@ -74,28 +74,36 @@ struct DecodedWeights {
     __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const typename Loader::Stage& stage,
                                              uint64_t tokens, const Scales& scales, int step,
                                              Callback previous_retired) const {
-      constexpr int kFragments = 2 * kUnits * Tile::kSlabs;
+      constexpr int kUnrolled = Tile::kSlabs == 1 ? kUnits : 1;
       Batch batch;
-      read(batch, stage, scales, 0);
+      read(batch, stage, scales, 0, 0);
+#pragma unroll kUnrolled
+      for (int unit = 0; unit < kUnits; ++unit) {
 #pragma unroll
-      for (int first = 0; first < kFragments; first += 2) {
-        uint32_t fragments[2][4];
-        decode(batch, first, fragments);
-        if (first + 2 < kFragments) read(batch, stage, scales, first + 2);
-        cute::warpgroup_arrive();
+        for (int first = 0; first < kUnitFragments; first += 2) {
+          uint32_t fragments[2][4];
+          decode(batch, first, fragments);
+          if (first + 2 < kUnitFragments) {
+            read(batch, stage, scales, unit, first + 2);
+          } else if (unit + 1 < kUnits) {
+            read(batch, stage, scales, unit + 1, 0);
+          }
+          cute::warpgroup_arrive();
 #pragma unroll
-        for (int i = first; i < first + 2; ++i) {
-          const uint64_t b = tokens + descriptor_offset<Major::K>(k_of(i), Tile::kTokens);
-          Wgmma<Element, kWidth>::run(sums[slab_of(i)], fragments[i % 2], b, step > 0 || k_of(i) > 0);
+          for (int i = first; i < first + 2; ++i) {
+            const unsigned k = 2 * unit + k_of(i);
+            const uint64_t b = tokens + descriptor_offset<Major::K>(k, Tile::kTokens);
+            Wgmma<Element, kWidth>::run(sums[slab_of(i)], fragments[i % 2], b, k_of(i) > 0 || step + unit > 0);
+          }
+          cute::warpgroup_commit_batch();
+          cute::warpgroup_wait<1>();
+          if (unit == 0 && first == 0) previous_retired();
         }
-        cute::warpgroup_commit_batch();
-        cute::warpgroup_wait<1>();
-        if (first == 0) previous_retired();
       }
     }
 
     __device__ __forceinline__ void finish(typename Tile::Sums& sums) const {
-      scale_rows<Tile>(sums, gemm_, work_, thread_, Decoder::kSumFactor);
+      scale_rows<Tile>(sums, gemm_, work_, unhoistable(thread_), Decoder::kSumFactor);
     }
 
    private:
@@ -106,28 +114,29 @@ struct DecodedWeights {
       uint2 zeros[Tile::kSlabs];
     };
 
+    static constexpr int kUnitFragments = 2 * Tile::kSlabs;
     static __device__ constexpr int k_of(int fragment) { return fragment / Tile::kSlabs; }
     static __device__ constexpr int slab_of(int fragment) { return fragment % Tile::kSlabs; }
 
     __device__ __forceinline__ void read(Batch& batch, const typename Loader::Stage& stage, const Scales& scales,
-                                         int first) const {
+                                         unsigned unit, int first) const {
       constexpr int kRowBytes = Loader::kBoxBytes;
       const unsigned row = Tile::row_of(thread_, 0);
       const unsigned swizzle = row * kRowBytes / kLineBytes % (kRowBytes / kVectorBytes) * kVectorBytes;
-      const char* start = stage.lines[0] + row * kRowBytes + lane() % 4 * sizeof(Codes);
+      const char* start = stage.lines[0] + row * kRowBytes + thread_ % 4 * sizeof(Codes);
 #pragma unroll
       for (int i = first; i < first + 2; ++i) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          const int byte = (k_of(i) * 2 + j / 2) * 4 * sizeof(Codes);
+          const unsigned byte = (unit * 4 + k_of(i) * 2 + j / 2) * 4 * sizeof(Codes);
           const char* vector =
               start + ((byte - byte % kVectorBytes) ^ swizzle) + (slab_of(i) * kMmaRows + j % 2 * 8) * kRowBytes;
           batch.codes[i % 2][j] = *reinterpret_cast<const Codes*>(vector + byte % kVectorBytes);
         }
-        if (k_of(i) % 2 != 0) continue;
+        if (k_of(i) != 0) continue;
         const auto entry = [&](int kind) {
           return *reinterpret_cast<const uint2*>(
-              &scales.entries[kind][k_of(i) / 2][Scales::place(row) + slab_of(i) * kMmaRows]);
+              &scales.entries[kind][unit][Scales::place(row) + slab_of(i) * kMmaRows]);
         };
         batch.scales[slab_of(i)] = entry(0);
         if constexpr (Decoder::kHasZeros) batch.zeros[slab_of(i)] = entry(1);
@@ -141,7 +150,7 @@ struct DecodedWeights {
         for (int j = 0; j < 4; ++j) {
           const auto entry = [&](uint2 rows) {
             const auto both = bit_cast<Pair<Element>>(j % 2 == 0 ? rows.x : rows.y);
-            return k_of(i) % 2 == 0 ? Pair<Element>{both.x, both.x} : Pair<Element>{both.y, both.y};
+            return k_of(i) == 0 ? Pair<Element>{both.x, both.x} : Pair<Element>{both.y, both.y};
           };
           Pair<Element> pair = Decoder::raw(batch.codes[i % 2][j]);
           if constexpr (Decoder::kHasZeros) pair = __hsub2_rn(pair, entry(batch.zeros[slab_of(i)]));
@@ -153,11 +162,11 @@ struct DecodedWeights {
 
     const Gemm& gemm_;
     const Work& work_;
-    int thread_;
+    unsigned thread_;
   };
 
  private:
-  static constexpr int kRowsPerThread = Tile::kRows / kWarpgroupSize;
+  static constexpr int kRowsPerThread = Tile::kRows / kScaleThreads;
 
   // A stage's entries for one row, from value(block). Inputs past the end take the last block's.
   template <class Value>
@@ -189,7 +198,7 @@ struct DecodedWeights {
     uint32_t entries[kRowsPerThread][2][kUnits];
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
-      const int output = Tile::output_of(pass.gemm, work.block, i * kWarpgroupSize + thread);
+      const int output = Tile::output_of(pass.gemm, work.block, i * kScaleThreads + thread);
       rows[i] = row_scales(weights, work.expert, max(output, 0));
       prefetch_scales(weights, rows[i]);
       for (uint32_t& entry : entries[i][0]) entry = pack_pair<Element>(Decoder::kScaleFactor, Decoder::kScaleFactor);
@@ -214,7 +223,7 @@ struct DecodedWeights {
       for (int i = 0; i < kRowsPerThread; ++i) {
 #pragma unroll
         for (int entry = 0; entry < (Decoder::kHasZeros ? 2 : 1) * kUnits; ++entry) {
-          stages[at.slot].entries[entry / kUnits][entry % kUnits][Scales::place(thread) + i * kWarpgroupSize] =
+          stages[at.slot].entries[entry / kUnits][entry % kUnits][Scales::place(thread) + i * kScaleThreads] =
               bit_cast<Pair<Element>>(entries[i][entry / kUnits][entry % kUnits]);
         }
       }

@@ -17,7 +17,8 @@ namespace moesaic::cuda::sm90 {
 
 inline constexpr int kMathBarrier = 1;
 
-// One for each math thread. They all take part in every tile. kWritesFp8 compiles in Pass::output_scales.
+// Made by each math thread for each tile. `buffer` is its next staging buffer. kWritesFp8 compiles in
+// Pass::output_scales.
 template <class Element, class Tile, bool kWritesFp8>
 class Epilogue {
  public:
@@ -28,12 +29,13 @@ class Epilogue {
     uint4 chunks[2][kChunk][kPieces];
   };
 
-  __device__ __forceinline__ Epilogue(Staging& staging, int thread) : staging_(staging), thread_(thread) {}
+  __device__ __forceinline__ Epilogue(Staging& staging, int& buffer, unsigned thread)
+      : staging_(staging), thread_(thread), buffer_(buffer) {}
 
   // Asks for the bias before the multiplies, so that it is near by afterwards.
-  __device__ __forceinline__ void prefetch(const Gemm& gemm, const Work& work) const {
+  static __device__ __forceinline__ void prefetch(const Gemm& gemm, const Work& work, unsigned thread) {
     if (!gemm.bias) return;
-    const int output = Tile::output_of(gemm, work.block, thread_ % Tile::kRows);
+    const int output = Tile::output_of(gemm, work.block, thread % Tile::kRows);
     if (output < 0) return;
     const char* bias = static_cast<const char*>(gemm.bias.data);
     asm volatile(
@@ -71,7 +73,7 @@ class Epilogue {
     int64_t row_stride;
     Element* top;
 
-    __device__ __forceinline__ Column(const Pass& pass, const Work& work, int thread)
+    __device__ __forceinline__ Column(const Pass& pass, const Work& work, unsigned thread)
         : gemm(pass.gemm),
           scales(pass.output_scales),
           first_token(thread / kVectors),
@@ -181,14 +183,14 @@ class Epilogue {
     }
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      const int piece = Tile::row_of(thread_, slab) / 16 * 2 + lane() / 8 % 2;
+      const int piece = Tile::row_of(thread_, slab) / 16 * 2 + thread_ % kWarpSize / 8 % 2;
 #pragma unroll
       for (int first = 0; first < kChunk && kStart + first < Tile::kTokens; first += 16) {
         const float* s = sums[slab] + (kStart + first) / 2;
-        const int token = first + lane() / 16 * 8 + lane() % 8;
+        const int token = first + thread_ % kWarpSize / 16 * 8 + thread_ % 8;
         cute::SM90_U16x8_STSM_T::copy(pack_pair<Element>(s[0], s[1]), pack_pair<Element>(s[2], s[3]),
                                       pack_pair<Element>(s[4], s[5]), pack_pair<Element>(s[6], s[7]),
-                                      reinterpret_cast<cute::uint128_t&>(chunk[token][piece ^ lane() % 8]));
+                                      reinterpret_cast<cute::uint128_t&>(chunk[token][piece ^ thread_ % 8]));
       }
     }
   }
@@ -205,8 +207,8 @@ class Epilogue {
   }
 
   Staging& staging_;
-  int thread_;
-  int buffer_ = 0;
+  unsigned thread_;
+  int& buffer_;
 };
 
 }  // namespace moesaic::cuda::sm90

@@ -18,7 +18,7 @@ struct Fp8Weights {
   using Tokens =
       std::conditional_t<Tile::kTokens <= kWarpSize, QuantisingLoader<Element, Tile>, TokenLoader<Tile, true>>;
   using Scales = typename Tokens::Scales;
-  static constexpr bool kLoadsScales = false;
+  static constexpr int kScaleThreads = 0;
   static constexpr bool kAddsToSums = true;
   static_assert(Tile::kDepth == kFp8Group);
 
@@ -58,7 +58,7 @@ struct Fp8Weights {
         fence_sums<kWidth / 2>(partial_);
 #pragma unroll
         for (int i = 0; i < kWidth / 2; i += 4) {
-          const float2 pair = *reinterpret_cast<const float2*>(&token_scales[i * 2 + lane() % 4 * 2]);
+          const float2 pair = *reinterpret_cast<const float2*>(&token_scales[i * 2 + thread_ % 4 * 2]);
           const float factors[] = {pair.x * scale, pair.y * scale};
 #pragma unroll
           for (int j = 0; j < 4; ++j) sums[slab][i + j] = fmaf(partial_[i + j], factors[j % 2], sums[slab][i + j]);
@@ -68,7 +68,7 @@ struct Fp8Weights {
     }
 
     __device__ __forceinline__ void finish(typename Tile::Sums& sums) const {
-      scale_rows<Tile>(sums, gemm_, work_, thread_, 1);
+      scale_rows<Tile>(sums, gemm_, work_, unhoistable(thread_), 1);
     }
 
    private:
@@ -86,7 +86,7 @@ struct Fp8Weights {
     const Gemm& gemm_;
     const Work& work_;
     int team_;
-    int thread_;
+    unsigned thread_;
     float scales_[Tile::kSlabs];
     float partial_[Tile::kTokens / 2] = {};
   };

@@ -85,6 +85,7 @@ void run_job(Run& run, const Kernel& kernel, Job& job, std::initializer_list<con
   const Gemm& first = **products.begin();
   const int64_t rows = first.out.rows;
   const int64_t most_groups = rows / kernel.tokens + std::min<int64_t>(rows, first.experts);
+  job.warms_weights = !job.is_small && rows >= 2 * int64_t{first.experts};
   job.head = run.take<QueueHead>(1);
   job.counter_count = products.size() > 1 ? static_cast<int32_t>(most_groups) + 1 : 0;
   job.counters = run.take<uint32_t>(job.counter_count);

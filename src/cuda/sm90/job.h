@@ -47,6 +47,7 @@ struct Job {
   uint32_t* counters;
   int32_t counter_count;
   int32_t pass_count;
+  bool warms_weights;
   bool is_small;
   SmallBatch small;
   Pass passes[2];

@@ -9,11 +9,13 @@
 //
 // Warp 0       draws tiles, tells the other warps, and loads weights. It never waits for another block.
 // Token warps  load token rows. In the second pass they first wait for the tiles that wrote them.
+// Scale warps  load the scales of weights that are decoded in registers.
 // Math teams   multiply, free each stage once its multiplies have retired, store, and count the tile as stored.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_desc.hpp>
 
 #include "cuda/sm90/epilogue.cuh"
@@ -26,7 +28,7 @@ inline constexpr int kMostSharedBytes = 227 * 1024;
 // A `Weights` policy (plain_weights.cuh, decoded_weights.cuh, fp8_weights.cuh) has:
 //   Element, Tile   the type of the rows, and a TileShape
 //   Loader, Tokens  a WeightLoader, and the class that loads token rows
-//   Scales          what a stage holds besides. If kLoadsScales, a warpgroup of its own fills it with load_scales().
+//   Scales          what a stage holds besides. Either Tokens fills it, or kScaleThreads threads in load_scales().
 //   kAddsToSums     whether the sums must start at zero
 //   prefetch()      called by the token warps for each tile
 //   Multiplier      made by each math thread for each tile: multiply() for each stage, and then finish()
@@ -36,8 +38,8 @@ class Block {
   using Element = typename Weights::Element;
   using Tile = typename Weights::Tile;
   using Tokens = typename Weights::Tokens;
-  static constexpr int kLoadThreads =
-      (Weights::kLoadsScales || Tokens::kThreads >= kWarpgroupSize ? 2 : 1) * kWarpgroupSize;
+  static constexpr int kScaleWarps = Weights::kScaleThreads / kWarpSize;
+  static constexpr int kLoadThreads = round_up(kWarpSize + Tokens::kThreads + Weights::kScaleThreads, kWarpgroupSize);
   static constexpr int kThreads = kLoadThreads + Tile::kMathThreads;
   static constexpr bool kLarge = Tile::kSlabs * Tile::kTokens > 128;
   static constexpr bool kTakesSmall = !kLarge;
@@ -45,6 +47,7 @@ class Block {
   __device__ __forceinline__ void run(const Job& job) {
     const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
     if (warp == 1) initialise(job);
+    if (threadIdx.x == 2 * kWarpSize && job.warms_weights) warm_weights(job.passes[0]);
     await_previous_kernel();
     uint32_t ticket = 0;
     if (warp == 0) {
@@ -60,8 +63,8 @@ class Block {
         load_weights(job, ticket);
       } else if (warp <= Tokens::kThreads / kWarpSize) {
         load_tokens(job);
-      } else if constexpr (Weights::kLoadsScales) {
-        if (warp >= 4) load_scales(job);
+      } else if constexpr (kScaleWarps > 0) {
+        load_scales(job);
       }
     } else {
       if constexpr (kLarge) cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
@@ -71,9 +74,8 @@ class Block {
 
  private:
   static constexpr int kWorkSlots = 6;
-  static constexpr int kScaleWarps = Weights::kLoadsScales ? 4 : 0;
   // A large tile's sums need more than an equal share of the registers.
-  static constexpr int kLoadRegisters = Weights::kLoadsScales || Tokens::kReadsFp8Rows ? 56 : 72;
+  static constexpr int kLoadRegisters = kScaleWarps > 0 ? 88 : Tokens::kReadsFp8Rows ? 56 : 72;
   static constexpr int kMathRegisters =
       (65536 / kThreads / 8 * 8 * kThreads - kLoadThreads * kLoadRegisters) / Tile::kMathThreads;
 
@@ -93,6 +95,16 @@ class Block {
     if (lane() >= job.pass_count) return;
     cute::prefetch_tma_descriptor(&job.passes[lane()].weight_map);
     if (job.passes[lane()].maps_input) cute::prefetch_tma_descriptor(&job.passes[lane()].input_map);
+  }
+
+  // While the tokens are still being routed and sorted, memory is idle. Most experts are about to be needed, so the
+  // first tiles can start towards L2.
+  static __device__ __forceinline__ void warm_weights(const Pass& pass) {
+    const auto tile = static_cast<int32_t>(blockIdx.x);
+    if (tile / pass.blocks >= pass.gemm.experts) return;
+    const typename Weights::Loader loader(pass, {.expert = tile / pass.blocks, .block = tile % pass.blocks});
+#pragma unroll 1
+    for (int step = 0; step < min(pass.steps, kStages); ++step) loader.prefetch(step);
   }
 
   // Calls `visit` for each tile of this block, and returns the entry that ends them. A tile's entry stays in shared
@@ -117,12 +129,13 @@ class Block {
   }
 
   __device__ __forceinline__ void load_weights(const Job& job, uint32_t ticket) {
-    TileFinder<Tile::kTokens> finder(job, row_ranges(job));
+    TileFinder<Tile::kTokens, Tile::kUnit> finder(job, row_ranges(job));
     typename WorkRing::Cursor work_at;
     typename StageRing::Cursor at;
     while (true) {
       const Work work = finder.find(ticket);
-      if (lane() == 0) {
+      uint32_t next = 0;
+      if (cute::elect_one_sync()) {  // always the same lane
         work_ring_.await_free(work_at);
         works_[work_at.slot] = work;
         work_ring_.filled(work_at);
@@ -130,11 +143,11 @@ class Block {
         if (work.rows == 0) {
           close_queue(job, ticket, finder.tiles());
         } else {
-          ticket = load_tile(job, work, at);
+          next = load_tile(job, work, at);
         }
       }
       if (work.rows == 0) return;
-      ticket = __shfl_sync(kAllLanes, ticket, 0);
+      ticket = __reduce_max_sync(kAllLanes, next);
     }
   }
 
@@ -165,7 +178,7 @@ class Block {
       Weights::prefetch(pass.gemm, work, threadIdx.x - kWarpSize);
       const Tokens tokens(pass, work, slots, threadIdx.x - kWarpSize);
       if (work.pass == 1) await_stored(job.counters + work.group, job.passes[0].blocks);
-      if constexpr (Weights::kLoadsScales) {
+      if constexpr (kScaleWarps > 0) {
         tokens.load_all(tokens_, nullptr, stage_ring_, at);
       } else {
         tokens.load_all(tokens_, scales_, stage_ring_, at);
@@ -177,7 +190,8 @@ class Block {
   __device__ __forceinline__ void load_scales(const Job& job) {
     typename StageRing::Cursor at;
     each_tile([&](const Work& work) {
-      Weights::load_scales(job.passes[work.pass], work, threadIdx.x - kWarpgroupSize, scales_, stage_ring_, at);
+      Weights::load_scales(job.passes[work.pass], work, threadIdx.x - kWarpSize - Tokens::kThreads, scales_,
+                           stage_ring_, at);
     });
   }
 
@@ -185,8 +199,8 @@ class Block {
   template <int kWidth>
   __device__ __forceinline__ void multiply(typename Tile::Sums& sums, typename Weights::Multiplier& multiplier,
                                            int rows, int steps, typename StageRing::Cursor& at) {
-    if constexpr (kWidth > 16) {
-      if (rows <= kWidth - 16) return multiply<kWidth - 16>(sums, multiplier, rows, steps, at);
+    if constexpr (kWidth > Tile::kUnit) {
+      if (rows <= kWidth - Tile::kUnit) return multiply<kWidth - Tile::kUnit>(sums, multiplier, rows, steps, at);
     }
 #pragma unroll
     for (auto& slab : sums) fence_sums<kWidth / 2>(slab);
@@ -221,22 +235,22 @@ class Block {
 
   __device__ __forceinline__ void compute(const Job& job, int team) {
     const int thread = static_cast<int>(threadIdx.x) - kLoadThreads;
-    Output epilogue(staging_, thread);
+    int staging_buffer = 0;
     typename StageRing::Cursor at;
     typename Tile::Sums sums = {};  // one array for all widths; left uninitialised, ptxas serialises wgmma
     uint32_t last_pass_tiles = 0;
     const Work& end = each_tile([&](const Work& work) {
       const Pass& pass = job.passes[work.pass];
-      epilogue.prefetch(pass.gemm, work);
+      Output::prefetch(pass.gemm, work, unhoistable(thread));
       if (team == 0 || Tile::output_of(pass.gemm, work.block, team * Tile::kSlabs * kMmaRows) >= 0) {
-        typename Weights::Multiplier multiplier(pass.gemm, work, team, thread);
+        typename Weights::Multiplier multiplier(pass.gemm, work, team, unhoistable(thread));
         if constexpr (Weights::kAddsToSums) memset(sums, 0, sizeof(sums));
         multiply<Tile::kTokens>(sums, multiplier, work.rows, pass.steps, at);
         multiplier.finish(sums);
       } else {
         sit_out(pass.steps, at);
       }
-      epilogue.store(sums, pass, work);
+      Output(staging_, staging_buffer, unhoistable(thread)).store(sums, pass, work);
       if (work.pass + 1 < job.pass_count) {
         publish(job.counters + work.group, 1, thread);
       } else {

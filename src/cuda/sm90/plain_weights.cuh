@@ -14,7 +14,7 @@ struct PlainWeights {
   using Tokens = TokenLoader<Tile>;
   using Scales = typename Tokens::Scales;
   static constexpr bool kAddsToSums = false;
-  static constexpr bool kLoadsScales = false;
+  static constexpr int kScaleThreads = 0;
 
   static __device__ __forceinline__ void prefetch(const Gemm& /*gemm*/, const Work& /*work*/, int /*thread*/) {}
 

@@ -11,7 +11,7 @@ namespace moesaic::cuda::sm90 {
 // Decoding needs both teams to keep up with memory, so there is no tile of 64 rows.
 template <class Element, Format kFormat>
 const Kernel& decoding_kernel(TileSize size) {
-  using Large = TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits>;
+  using Large = TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits, 32>;  // more widths make ptxas serialise wgmma
   static constexpr Kernel kMedium = kernel_for<DecodedWeights<Element, kFormat, TileShape<2, 1, 32, 128>>>();
   static constexpr Kernel kLarge = kernel_for<DecodedWeights<Element, kFormat, Large>>();
   return size == TileSize::kLarge ? kLarge : kMedium;

@@ -86,10 +86,9 @@ struct RowRanges {
 // Turns tickets into tiles, for any number of experts. Tickets only grow, so a warp slides a window of 32 experts
 // along, a lane for each. The order is pass, expert, band of groups, block, group: the tiles that run at one time
 // then share both their weights and their rows in L2.
-template <int kMaxRows>
+template <int kMaxRows, int kRowUnit>
 class TileFinder {
  public:
-  static constexpr int kRowUnit = 16;
   static constexpr uint32_t kBand = 8;
 
   __device__ __forceinline__ TileFinder(const Job& job, RowRanges ranges) : job_(job), ranges_(ranges) {

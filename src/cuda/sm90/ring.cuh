@@ -17,6 +17,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Hides that a value is the same for every tile. What is derived from it is then computed where it is used, and takes
+// no registers during the multiplies.
+__device__ __forceinline__ unsigned unhoistable(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Waits for `threads` threads of the block. Barrier 0 is __syncthreads().
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

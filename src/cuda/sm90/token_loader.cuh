@@ -4,6 +4,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include <array>
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/element.cuh"
@@ -19,14 +20,14 @@ __device__ __forceinline__ uint32_t source_row(const Gemm& gemm, const int32_t* 
 
 // Rows of a stage past the tile's own keep what they held. No sum of theirs is stored.
 // Rows are 16-bit, or with kFp8 e4m3 codes whose scales come along.
-template <class Tile, bool kFp8 = false>
+template <class Tile, bool kFp8 = false, int kWarps = (Tile::kTokens > 32 ? 3 : 1)>
 class TokenLoader {
  public:
   static constexpr bool kReadsFp8Rows = kFp8;
   static constexpr int kElementBytes = kFp8 ? 1 : 2;
   static constexpr int kLines = Tile::kDepth * kElementBytes / kLineBytes;
   static constexpr bool kWide = Tile::kTokens > 32;
-  static constexpr int kThreads = (kWide ? 3 : 1) * kWarpSize;
+  static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kArrivals = kThreads;
   static constexpr int kBoxRows = kWide ? 32 : 0;
 
@@ -88,7 +89,7 @@ class TokenLoader {
   template <class Ring>
   __device__ __forceinline__ void load_boxes(Stage& stage, int input, Ring& ring, typename Ring::Cursor at) const {
     if constexpr (kWide) {
-      if (thread_ != 0) return;
+      if (thread_ >= kWarpSize || !cute::elect_one_sync()) return;
       uint64_t* barrier = ring.expect(at, round_up(rows_, kBoxRows) * kLines * kLineBytes);
 #pragma unroll 1
       for (int row = 0; row < rows_; row += kBoxRows) {
@@ -108,20 +109,26 @@ class TokenLoader {
     const int row = thread_ / kPieces;
     const uint32_t target = shared_address(stage.lines[0]) + row * kLineBytes + (piece ^ row % 8) * kVectorBytes;
     const auto row_bytes = static_cast<uint32_t>(in.row_stride * kElementBytes);
+    const char* starts[kLines];
+    int sizes[kLines];  // past the end of a row the copy writes zeros
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
       const int column = input + line * kLineInputs + piece * kVectorBytes / kElementBytes;
-      const bool inside = column < in.columns;  // past the end the copy writes zeros
-      const char* start = static_cast<const char*>(in.data) + (inside ? int64_t{column} * kElementBytes : 0);
+      sizes[line] = column < in.columns ? kVectorBytes : 0;
+      starts[line] = static_cast<const char*>(in.data) + (column < in.columns ? int64_t{column} * kElementBytes : 0);
+    }
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if (turn * kRowsPerTurn >= rows_ - row) continue;
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (turn % 4 == 2 && turn * kRowsPerTurn >= rows_) break;
+      if (turn * kRowsPerTurn >= rows_ - row) continue;
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) {
         const uint32_t offset = line * sizeof(stage.lines[0]) + turn * kRowsPerTurn * kLineBytes;
         // The address is computed inside, or the compiler keeps all of them in registers and spills.
         asm volatile(
             "{ .reg .u64 source; mad.wide.u32 source, %2, %3, %1;"
             "  cp.async.cg.shared.global.L2::256B [%0], [source], 16, %4; }" ::"r"((target ^ turn % 2 * 64) + offset),
-            "l"(start), "r"(sources_[turn]), "r"(row_bytes), "r"(inside ? kVectorBytes : 0)
+            "l"(starts[line]), "r"(sources_[turn]), "r"(row_bytes), "r"(sizes[line])
             : "memory");
       }
     }

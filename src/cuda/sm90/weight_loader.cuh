@@ -63,20 +63,33 @@ class WeightLoader {
   [[nodiscard]] __device__ __forceinline__ uint32_t bytes() const { return bytes_; }
 
   __device__ __forceinline__ void load(Stage& stage, int step, uint64_t* barrier) const {
+    each_box(step, [&](int line, int run, int column, int row) {
+      char* target = stage.lines[line] + run * kRunBytes;
+      cute::SM90_TMA_LOAD_3D::copy(map_, barrier, static_cast<uint64_t>(hint_), target, column, row, expert_);
+    });
+  }
+
+  // To L2 only.
+  __device__ __forceinline__ void prefetch(int step) const {
+    each_box(step, [&](int, int, int column, int row) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map_, column, row, expert_);
+    });
+  }
+
+ private:
+  template <class Visit>
+  __device__ __forceinline__ void each_box(int step, Visit visit) const {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       if (outputs_[run] < 0) break;
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         const int input = (step * kLines + line) * (kBits == 16 ? kLineSize : kBoxBytes);
-        cute::SM90_TMA_LOAD_3D::copy(map_, barrier, static_cast<uint64_t>(hint_), stage.lines[line] + run * kRunBytes,
-                                     kMajor == Major::K ? input : outputs_[run],
-                                     kMajor == Major::K ? outputs_[run] : input, expert_);
+        visit(line, run, kMajor == Major::K ? input : outputs_[run], kMajor == Major::K ? outputs_[run] : input);
       }
     }
   }
 
- private:
   static constexpr int kRuns = Tile::kRows / Tile::kRun;
   static constexpr int kRunBytes = Tile::kRun * kBoxBytes;
 

@@ -30,7 +30,7 @@ inline constexpr int kDescriptorStep = (kMajor == Major::K ? kMmaDepth * 2 : kMm
 
 // What moves a descriptor on to multiply `k` of a stage that has `rows` rows, four multiplies to a line.
 template <Major kMajor>
-__device__ constexpr int descriptor_offset(int k, int rows) {
+__device__ constexpr int descriptor_offset(unsigned k, int rows) {
   return k / 4 * rows * kLineBytes / 16 + k % 4 * kDescriptorStep<kMajor>;
 }
 
