@@ -43,6 +43,7 @@ class Ranks:
 def _serve(pipe, device_type, rank, count, folder):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.set_num_threads(1)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # fills new memory with NaN
     device = torch.device("cpu")
     if device_type == "cuda":
         if torch.cuda.device_count() < count:

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from test_docs import blocks
 from torch.utils.checkpoint import checkpoint
 
 import moesaic
 from helpers import assert_same_bits, assert_within_bound, integers, make_layer, to, widened
 from moesaic import reference
 from ranks import Ranks
+from test_docs import blocks
 
 GROUPS = [("cpu", 2), ("cpu", 3), ("cpu", 4), pytest.param(("cuda", 2), marks=pytest.mark.gpu)]
 in_both_modes = pytest.mark.parametrize("capacity", [None, 12], ids=["throughput", "low-latency"])
