@@ -44,7 +44,9 @@ def assert_loads(folder, matrices, rtol=0.0):
     return loaded
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss", "llama4", "dbrx", "nemotron_h"])
+@pytest.mark.parametrize(
+    "kind", ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss", "llama4", "dbrx", "nemotron_h", "longcat_flash"]
+)
 @pytest.mark.parametrize("original_format", [True, False])
 def test_models_saved_by_transformers(tmp_path, kind, original_format):
     import models
@@ -54,7 +56,7 @@ def test_models_saved_by_transformers(tmp_path, kind, original_format):
     name, module = [(name, module) for name, module in model.named_modules() if name.endswith(".experts")][-1]
     loaded = moesaic.load_experts(tmp_path, next(int(part) for part in name.split(".") if part.isdigit()))
 
-    x, ids, weights = torch.randn(4, models.HIDDEN), torch.arange(4)[:, None], torch.ones(4, 1)
+    x, ids, weights = torch.randn(4, models.HIDDEN), torch.arange(4)[:, None].repeat(1, 2), torch.full((4, 2), 0.5)
     expected = module(x.repeat(models.EXPERTS, 1))[:20:5] if kind == "llama4" else module(x, ids, weights)
     activation = {"gpt_oss": "swiglu_oai", "nemotron_h": "relu2"}.get(kind, "swiglu")
     actual = moesaic.experts(x, weights=weights, ids=ids, activation=activation, **loaded._asdict())
@@ -195,6 +197,7 @@ def test_a_repository_is_asked_only_for_the_shards_of_the_layer(tmp_path, monkey
     save_file(tensors, tmp_path / "b.safetensors")
     files = dict.fromkeys(tensors, "b.safetensors") | {"lm_head.weight": "a.safetensors"}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (tmp_path / "config.json").write_text("{}")
     asked = []
 
     def download(repository, file, revision):
@@ -260,6 +263,7 @@ def test_broken_files_and_arguments(tmp_path):
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(names, shard)}))
         with pytest.raises(error, match=shard):
             moesaic.load_experts(tmp_path, 1)
-    (tmp_path / "config.json").write_text("{")
-    with pytest.raises(ValueError, match=r"cannot read .*config\.json"):
-        moesaic.load_experts(tmp_path, 1)
+    for text in ("{", "[]"):
+        (tmp_path / "config.json").write_text(text)
+        with pytest.raises(ValueError, match=r"cannot read .*config\.json"):
+            moesaic.load_experts(tmp_path, 1)

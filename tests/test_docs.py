@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["README.md", "docs/python.md", "docs/migration.md", "docs/training.md"]
+PAGES = ["README.md", "docs/python.md", "docs/migration.md", "docs/training.md", "docs/quantization.md"]
 
 
 def blocks(page, language):

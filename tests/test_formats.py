@@ -232,6 +232,7 @@ def gptq(**options):
         (lambda: dataclasses.replace(fp8(), scales=fp8().scales.to("meta")), "scales is on meta"),
         (lambda: QuantizedWeight.from_fp8(fp8().data, fp8().scales, None), "one for each row"),
         (lambda: QuantizedWeight.from_fp8(fp8().data.to(torch.float8_e5m2), fp8().scales), "float8_e5m2"),
+        (lambda: QuantizedWeight.from_fp8(fp8().data, torch.ones(2, 128), None), "one for each row"),
         (lambda: QuantizedWeight.from_nvfp4(nvfp4().data, nvfp4().scales), "exactly one"),
         (lambda: gptq(g_idx=torch.tensor([[0, 1] * 4])), "g_idx"),
         (lambda: gptq(bits=3), "3-bit"),

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -16,7 +17,7 @@ import models
 import moesaic
 import moesaic.transformers
 from models import transformers
-from moesaic import operators
+from moesaic import cli, operators
 
 pytestmark = pytest.mark.best_backend
 # Hook, transposed with biases, whole block, identity experts, flat parameters.
@@ -397,22 +398,52 @@ def test_an_fp8_checkpoint_is_not_expanded(device, intermediate, tmp_path):
             assert torch.equal(compiled(x), model.model.layers[0].mlp(x))
 
 
+def to_mxfp4(name, w):
+    if not name.endswith("_proj"):
+        return {name: w}
+    q = moesaic.quantize(w.mT, "mxfp4")
+    return {f"{name}_blocks": q.data.unflatten(2, (-1, 16)), f"{name}_scales": q.scales.view(torch.uint8)}
+
+
 def test_an_mxfp4_checkpoint_is_not_expanded(device, tmp_path):
     pytest.importorskip("accelerate")
     original = models.build("gpt_oss")
-
-    def quantize(name, w):
-        if not name.endswith("_proj"):
-            return {name: w}
-        q = moesaic.quantize(w.mT, "mxfp4")
-        return {f"{name}_blocks": q.data.unflatten(2, (-1, 16)), f"{name}_scales": q.scales.view(torch.uint8)}
-
-    save_quantized(original, tmp_path, quantize, {"quant_method": "mxfp4"})
+    save_quantized(original, tmp_path, to_mxfp4, {"quant_method": "mxfp4"})
     dequantize = transformers.Mxfp4Config(dequantize=True)
     expanded = type(original).from_pretrained(tmp_path, quantization_config=dequantize).float()
     model = assert_runs_quantized(type(original), tmp_path, device, expanded, 1e-4)
     name = "model.embed_tokens.weight"
     assert_close(outputs_and_gradients(model)[name].cpu(), outputs_and_gradients(expanded)[name], 1e-3)
+
+
+def test_the_whole_model_benchmark(tmp_path, capsys, monkeypatch):
+    models.small_config("gpt_oss").save_pretrained(tmp_path)
+    arguments = ["bench-model", str(tmp_path), "--tokens", "8", "--seconds", "0", "--device", "cpu"]
+    assert cli.main(arguments) == 0
+    assert len(re.findall(r"\d\.\d\dx", capsys.readouterr().out)) == 10  # two speed-ups for each case and the mean
+
+    monkeypatch.setattr(operators, "experts", lambda x, *args, **kwargs: x)
+    assert cli.main([*arguments, "--cases", "prefill"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_the_id_of_another_ranks_expert_is_skipped(device):
+    experts = models.build("gpt_oss").model.layers[0].mlp.experts.to(device)
+    x, ids = torch.randn(2, models.HIDDEN, device=device), torch.tensor([[1, 8], [8, 8]], device=device)
+    weights = (ids < models.EXPERTS).float()
+    expected = experts(x, ids.clamp(max=7), weights)
+    moesaic.patch(experts)
+    actual = experts(x, ids, weights)
+    assert_close(actual, expected)
+    assert not actual[1].any() and ids.tolist() == [[1, 8], [8, 8]]
+
+
+def test_other_implementations_load_quantised_checkpoints_as_before(tmp_path):
+    pytest.importorskip("accelerate")
+    original = models.build("gpt_oss")
+    save_quantized(original, tmp_path, to_mxfp4, {"quant_method": "mxfp4"})
+    model = type(original).from_pretrained(tmp_path, device_map="cpu")
+    assert type(model.model.layers[0].mlp.experts).__name__ in ("GptOssExperts", "Mxfp4GptOssExperts")
 
 
 def test_moesaic_does_not_import_transformers():

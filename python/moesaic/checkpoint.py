@@ -101,11 +101,11 @@ class _Checkpoint:
         self._readers: dict[str, Any] = {}
 
         config = self._json("config.json")
-        self.config = {**config, **config.get("text_config", {})}
+        self.config = {**config, **(config.get("text_config") or {})}
         self.quantization = self.config.get("quantization_config") or self._modelopt_quantization()
         index = {} if path.is_file() else self._json(_INDEX)
         if index:
-            if "weight_map" not in index:
+            if not isinstance(index.get("weight_map"), dict):
                 _refuse(f"{_INDEX} of {source} has no weight_map.")
             self.file_of: dict[str, str] = index["weight_map"]
         else:
@@ -134,12 +134,17 @@ class _Checkpoint:
         try:
             return Path(huggingface_hub.hf_hub_download(self.source, file, revision=self._revision))
         except huggingface_hub.errors.EntryNotFoundError:
+            if file == "config.json":  # every model has one, so the hub's own account of the failure is the better one
+                raise
             return None
 
     def _json(self, file: str) -> dict[str, Any]:
         path = self._find(file)
         with _reading(path):
-            return {} if path is None else json.loads(path.read_bytes())
+            contents = {} if path is None else json.loads(path.read_bytes())
+            if not isinstance(contents, dict):
+                raise ValueError("expected a JSON object.")
+            return contents
 
     def _reader(self, file: str) -> Any:
         if file not in self._readers:
@@ -164,8 +169,11 @@ class _Layer:
         for match in matches:
             field = match["field"] or "weight"
             self.fields[_ROLES[match["projection"]]][field] = match.string[match.start("projection") :]
-        numbers = [int(match["expert"]) for match in matches if match["expert"]]
-        self.separate = bool(numbers)
+        self.separate = any(match["expert"] for match in matches)
+        # LongCat's module has unused gate and up matrices for its identity experts.
+        self.unused = checkpoint.config.get("zero_expert_num") or 0
+        counted = [match for match in matches if not self.unused or _ROLES[match["projection"]] == "down"]
+        numbers = [int(match["expert"]) for match in counted if match["expert"]]
         self.flat = "v1" in self.projections.values()
         self.count = self._count(max(numbers, default=-1) + 1)
         self.experts = range(self.count) if experts is None else experts
@@ -208,7 +216,7 @@ class _Layer:
     def _count(self, numbered: int) -> int:
         """The configuration has a say so that a missing last expert is noticed."""
         config = self.checkpoint.config
-        config = {**config, **config.get("ffn_config", {})}
+        config = {**config, **(config.get("ffn_config") or {})}
         configured = next((config[key] for key in _EXPERT_COUNTS if isinstance(config.get(key), int)), 0)
         if self.separate:
             return max(numbered, configured)
@@ -259,6 +267,6 @@ class _Layer:
             return name, tensor
         if self.flat and len(tensor) % self.count == 0:
             tensor = tensor.unflatten(0, (self.count, -1))
-        if len(tensor) != self.count:
+        if len(tensor) not in (self.count, self.count + self.unused):
             _refuse(f"{name} has shape {list(tensor.shape)}, expected {self.count} experts along its first axis.")
         return name, tensor[expert]

@@ -86,7 +86,7 @@ class QuantizedWeight:
     ) -> QuantizedWeight:
         """e4m3 [E, N, K] with `weight_scale_inv` or `weight_scale`. Scales in uint8 are e8m0 bytes.
 
-        With `block=None` there is one scale for each row, or for each equal run of rows.
+        With `block=None` there is one scale for each row, for each of gate and up, or for the whole matrix.
         Pass `parts=2` if gate and up were quantised separately and then concatenated.
         """
         _expect("weight", weight, (torch.float8_e4m3fn,), rank=3)
@@ -462,9 +462,9 @@ def _nibble_pairs(name: str, tensor: Tensor) -> Tensor:
 
 
 def _one_column(values: Tensor, weight: Tensor, name: str = "scales") -> Tensor:
-    """Values for each row or run of rows of `weight`, as [E, runs, 1]."""
+    """Values for each row, half or whole of a matrix of `weight`, as [E, count, 1]."""
     shaped = values.reshape(values.shape + (1,) * (3 - values.ndim))
-    if shaped.shape[2:] != (1,) or shaped.shape[1] == 0 or weight.shape[1] % shaped.shape[1] != 0:
+    if shaped.shape[2:] != (1,) or shaped.shape[1] not in (1, 2, weight.shape[1]):
         _refuse(f"{name} has shape {list(values.shape)}, expected one for each row or matrix of {list(weight.shape)}.")
     return shaped
 

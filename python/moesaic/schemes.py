@@ -151,6 +151,8 @@ def _compressed_tensors(fields: _Fields, config: Config) -> QuantizedWeight:
     if (unused := fields.optional("weight_zero_point")) is not None and unused.float().any():
         raise ValueError("its scheme is symmetric, but its weight_zero_point is not zero.")
     group_size = options["group_size"] if (options.get("group_size") or 0) > 0 else None
+    if options.get("actorder") in (True, "group", "dynamic") and "weight_g_idx" not in fields.left:
+        raise ValueError(f"its scheme has activation ordering, but the tensor {fields.name}.weight_g_idx is missing.")
     if layout == "pack-quantized":
         shapes = fields.optional("weight_shape")
         return QuantizedWeight.from_packed(
