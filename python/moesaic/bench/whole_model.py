@@ -183,7 +183,12 @@ def run(options: argparse.Namespace) -> int:
     if options.layers < 1 or options.tokens < 2:
         raise ValueError(f"--layers is {options.layers} and --tokens {options.tokens}, expected at least 1 and 2")
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    rows = list(_rows(options, device))
+    rows: list[Row] = []
     console = Console(highlight=False, markup=False, width=140)
-    console.print(f"bf16 on {Machine(device).name()}, eager calls", table(rows))
+    try:
+        for row in _rows(options, device):
+            rows.append(row)
+    finally:  # an interrupted run still shows what it has measured
+        if rows:
+            console.print(f"bf16 on {Machine(device).name()}, eager calls", table(rows))
     return int(any(row.ours is None for row in rows))
