@@ -17,11 +17,7 @@ namespace routing {
 
 inline constexpr uint32_t kMaskedKey = 0x007fffffU;  // rank_key(-inf)
 
-__device__ __forceinline__ int lane_index() {
-  int lane = 0;
-  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
-}
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
@@ -40,8 +36,9 @@ struct Teams {
 
   MOESAIC_INLINE explicit Teams(const Route& route) : group_size(static_cast<int>(route.logits.columns)) {
     if (route.groups == 1) return;
-    group_size /= route.groups;
-    while (team_bits > 0 && route.groups > kWarpSize >> team_bits) --team_bits;
+    group_size = static_cast<int>(static_cast<unsigned>(group_size) / static_cast<unsigned>(route.groups));
+    const int groups = route.groups;
+    team_bits = groups > 16 ? 0 : groups > 8 ? 1 : groups > 4 ? 2 : groups > 2 ? 3 : 4;
   }
 
   [[nodiscard]] MOESAIC_INLINE int size() const { return 1 << team_bits; }
@@ -174,10 +171,10 @@ __device__ __forceinline__ uint32_t largest_below(const uint32_t (&keys)[kKeys],
 // winner of round r. Winners that agree in the remaining bits are then put in order by their whole keys, and rounds go
 // on past k to gather all that agree with the k-th. Returns false, with nothing written, if those outnumber the lanes.
 template <int kKeys>
-__device__ __forceinline__ bool route_in_registers(const Route& route, int64_t token, float* weights, int32_t* ids) {
+__device__ __forceinline__ bool route_in_registers(const Route& route, const Teams& teams, int64_t token,
+                                                   float* weights, int32_t* ids) {
   constexpr uint32_t kIdMask = kKeys * kWarpSize - 1;
   const int lane = lane_index();
-  const Teams teams(route);
   const int first = teams.team_of(lane) * teams.group_size + teams.seat_of(lane);
   const int count = teams.team_of(lane) < route.groups ? teams.members_of(lane) : 0;
 
@@ -346,29 +343,46 @@ __device__ __forceinline__ void route_by_rereading(const Route& route, int64_t t
   }
 }
 
-// Tries the first of these sizes that is at least `needed`.
+// Plain softmax top-k among up to 256 experts gets its own copy of the code, in which the options that it lacks are
+// constants. That copy is a fifth shorter and lies in one piece, which counts when it has to be fetched first.
+template <int kKeys>
+__device__ __forceinline__ bool route_with_keys(const Route& route, const Teams& teams, int64_t token, float* weights,
+                                                int32_t* ids) {
+  const bool is_plain = route.score == Score::kSoftmax && route.groups == 1 && chooses_by_logit(route);
+  if (kKeys <= 8 && is_plain && route.logits.column_stride == 1) {
+    Route plain = route;
+    plain.score = Score::kSoftmax;
+    plain.groups = plain.group_top = 1;
+    plain.bias = {};
+    plain.logits.column_stride = 1;
+    return route_in_registers<kKeys>(plain, Teams(plain), token, weights, ids);
+  }
+  return route_in_registers<kKeys>(route, teams, token, weights, ids);
+}
+
+MOESAIC_INLINE int keys_needed(const Route& route, const Teams& teams) {
+  const bool unusual = route.given_ids || route.score == Score::kSparsemixer;
+  return unusual || route.top_k > kWarpSize || route.groups > kWarpSize ? INT32_MAX : teams.members_of(0);
+}
+
+// Tries the first of these sizes that is enough.
 template <int kKeys, int... kLarger>
-__device__ __forceinline__ bool route_in_fewest_registers(int needed, const Route& route, int64_t token, float* weights,
-                                                          int32_t* ids) {
-  if (needed <= kKeys) return route_in_registers<kKeys>(route, token, weights, ids);
-  if constexpr (sizeof...(kLarger) > 0)
-    return route_in_fewest_registers<kLarger...>(needed, route, token, weights, ids);
+__device__ __forceinline__ bool route_with_fewest_keys(const Route& route, const Teams& teams, int64_t token,
+                                                       float* weights, int32_t* ids) {
+  if (keys_needed(route, teams) <= kKeys) return route_with_keys<kKeys>(route, teams, token, weights, ids);
+  if constexpr (sizeof...(kLarger) > 0) return route_with_fewest_keys<kLarger...>(route, teams, token, weights, ids);
   return false;
 }
 
 }  // namespace routing
 
 // How many keys each lane would have to keep in registers; more than any lane can if the step cannot be done that way.
-MOESAIC_INLINE int keys_per_lane(const Route& route) {
-  const bool unusual = route.given_ids || route.score == Score::kSparsemixer;
-  if (unusual || route.top_k > kWarpSize || route.groups > kWarpSize) return INT32_MAX;
-  return routing::Teams(route).members_of(0);
-}
+inline int keys_per_lane(const Route& route) { return routing::keys_needed(route, routing::Teams(route)); }
 
 // route_token() for a kernel that is compiled for only some numbers of keys per lane.
 template <int... kKeys>
 __device__ __forceinline__ void route_token_with(const Route& route, int64_t token, float* weights, int32_t* ids) {
-  if (!routing::route_in_fewest_registers<kKeys...>(keys_per_lane(route), route, token, weights, ids)) [[unlikely]] {
+  if (!routing::route_with_fewest_keys<kKeys...>(route, routing::Teams(route), token, weights, ids)) [[unlikely]] {
     routing::route_by_rereading(route, token, weights, ids);
   }
 #pragma unroll 1
