@@ -6,6 +6,12 @@
 
 namespace moesaic::cpu::MOESAIC_ISA {
 
+#ifdef __AMX_BF16__
+inline constexpr bool kHasTiles = true;
+#else
+inline constexpr bool kHasTiles = false;
+#endif
+
 struct Fp32Arithmetic {
   static constexpr int kDepth = 1;
 

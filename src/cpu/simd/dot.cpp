@@ -11,7 +11,9 @@ namespace moesaic::cpu::MOESAIC_ISA {
 namespace {
 
 constexpr int kOutputs = 4;  // of a tile
-constexpr int64_t kBlockOutputs = 16;
+constexpr int64_t kRowsBeforeTiles = 4;
+constexpr int kNearBytes = 256;
+constexpr int64_t kBlockBytes = 262144;  // two blocks fit the second cache
 constexpr int64_t kStripOutputs = 64;
 
 template <class Encoding>
@@ -32,6 +34,11 @@ class DotTile {
     typename Encoding::Codes codes[kOutputs];
     MOESAIC_UNROLL
     for (int i = 0; i < kOutputs; ++i) codes[i] = reader_.template codes<kWhole>(i, chunk);
+    if constexpr (kRows > 2 && !Encoding::kScaled) {
+      // With this much arithmetic to a load, the core does not look far enough ahead by itself.
+      MOESAIC_UNROLL
+      for (int i = 0; i < kOutputs; ++i) __builtin_prefetch(reader_.address(i, chunk) + kNearBytes);
+    }
     const auto weight = [&](int i, int operand) { return Arithmetic::operand(reader_.encoding(), codes[i], operand); };
 
     if constexpr (Encoding::kScaled) {
@@ -110,7 +117,8 @@ class Lookahead {
 };
 
 template <class Encoding, class Arithmetic, int kRows>
-[[gnu::noinline, gnu::flatten]] void multiply_group(const Reader<Encoding>& reader, const Words* rows, Sums sums, Lookahead& shared_lookahead) {
+[[gnu::noinline, gnu::flatten]] void multiply_group(const Reader<Encoding>& reader, const Words* rows, Sums sums,
+                                                    Lookahead& shared_lookahead) {
   Lookahead lookahead = shared_lookahead;
   const int64_t outputs = reader.rows();
   const int64_t whole_chunks = reader.whole_chunks();
@@ -142,7 +150,8 @@ void multiply_block(const BlockProduct& product) {
   Lookahead lookahead(upcoming, reader.chunks(), ceil_div(batch.rows, kGroup<Encoding>));
   for (int64_t row = 0; row < batch.rows; row += kGroup<Encoding>) {
     with_count<kGroup<Encoding>>(batch.rows - row, [&](auto rows) {
-      multiply_group<Encoding, Arithmetic, rows>(reader, batch.at(row, 0), {product.sums.at(row, 0), product.sums.stride}, lookahead);
+      multiply_group<Encoding, Arithmetic, rows>(reader, batch.at(row, 0),
+                                                 {product.sums.at(row, 0), product.sums.stride}, lookahead);
     });
   }
 }
@@ -154,9 +163,23 @@ Method dot_method(const WeightStack& weights, bool in_bf16) {
     return staged_for<Arithmetic, Encoding::kPhases>(kGroup<Encoding>, multiply_block<Encoding, Arithmetic>);
   });
   method.strip_outputs = kStripOutputs;
-  method.block_outputs = weights.format == Format::kPlain ? kBlockOutputs : kStripOutputs;
+  method.granule = 16;
+  const int64_t row_bytes = larger(weights.data.first.columns * element_size(weights.data.first.dtype), 1);
+  method.block_outputs = kStripOutputs;
+  while (method.block_outputs > method.granule && method.block_outputs * row_bytes > kBlockBytes)
+    method.block_outputs /= 2;
   method.block_inputs = weights.inputs;
   return method;
+}
+
+int64_t most_dot_rows(const WeightStack& weights, bool in_bf16) {
+  return with_encoding(weights, in_bf16, [&]<class Encoding, class Arithmetic>(Encoding, Arithmetic) -> int64_t {
+    if (kHasTiles && Arithmetic::kDepth == 2) return kRowsBeforeTiles;
+    if (Encoding::kScaled) return 16;  // each group of rows decodes the weights again
+    // Weights that need no decoding never repay packing while a group of rows stays in the first cache.
+    const bool cached = kGroup<Encoding> * weights.inputs * 2 <= 24576;
+    return std::is_same_v<Encoding, Bf16Pairs> && cached ? 64 : 8;
+  });
 }
 
 }  // namespace moesaic::cpu::MOESAIC_ISA

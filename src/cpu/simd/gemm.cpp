@@ -13,8 +13,8 @@
 namespace moesaic::cpu::MOESAIC_ISA {
 namespace {
 
+// Enough to repay reading the weights, and few enough for the second cache to hold their sums.
 constexpr int64_t kMostRows = 256;
-constexpr int64_t kTransposedGranule = 256;
 
 // What all the threads agree on.
 class Plan {
@@ -23,7 +23,9 @@ class Plan {
       : step_(step),
         halves_(step.gated() && !step.interleaved ? 2 : 1),
         has_chunks_(StoredWeights::has_chunks(step.weights, (halves_ - 1) * span())),
-        transposed_(StoredWeights::is_transposed(step.weights)) {}
+        transposed_(StoredWeights::is_transposed(step.weights)),
+        in_bf16_(step.in.dtype == DType::kBFloat16),
+        most_dot_rows_(has_chunks_ && !transposed_ ? most_dot_rows(step.weights, in_bf16_) : 0) {}
 
   // Gates and ups that lie apart are multiplied as two halves. A task's outputs are those of one half.
   [[nodiscard]] int halves() const { return halves_; }
@@ -31,22 +33,23 @@ class Plan {
   [[nodiscard]] bool has_chunks() const { return has_chunks_; }
   [[nodiscard]] int64_t most_rows() const { return smaller(kMostRows, larger(step_.out.rows, 1)); }
 
-  // Changes only at powers of two, so that Buffers can try them all.
+  // Changes only after powers of two, so that Buffers can try them all.
   [[nodiscard]] Method method(int64_t rows) const {
+    if (rows <= most_dot_rows_) return dot_method(step_.weights, in_bf16_);
     int64_t bound = 1;
     while (bound < rows) bound *= 2;
-    const bool in_bf16 = step_.in.dtype == DType::kBFloat16;
-    if (has_chunks_ && !transposed_ && bound <= kFewRows) return dot_method(step_.weights, in_bf16);
-    return panel_method(step_.weights, in_bf16, has_chunks_, bound);
+    return panel_method(step_.weights, in_bf16_, has_chunks_, bound);
   }
 
-  [[nodiscard]] int64_t granule() const { return transposed_ ? kTransposedGranule : method(most_rows()).block_outputs; }
+  [[nodiscard]] int64_t granule() const { return method(most_rows()).granule; }
 
  private:
   const Gemm& step_;
   int halves_;
   bool has_chunks_;
   bool transposed_;
+  bool in_bf16_;
+  int64_t most_dot_rows_;
 };
 
 // The bytes of a thread's buffers. They hold a batch of any size.

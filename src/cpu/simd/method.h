@@ -50,6 +50,7 @@ struct Method {
   int64_t strip_outputs = 0;
   int64_t block_outputs = 0;
   int64_t block_inputs = 0;
+  int64_t granule = 0;  // the fewest outputs that are worth a task
   int64_t panel_bytes = 0;
 };
 
@@ -81,10 +82,10 @@ MOESAIC_INLINE void with_count(int64_t count, const Visitor& visit) {
   visit(std::integral_constant<int, kMost>());
 }
 
-inline constexpr int64_t kFewRows = 16;
-
 // For few rows, and weights whose chunks run along the inputs.
 Method dot_method(const WeightStack& weights, bool in_bf16);
+// The most rows for which that beats panel_method(). A power of two.
+int64_t most_dot_rows(const WeightStack& weights, bool in_bf16);
 
 // For anything. `has_chunks` is that of StoredWeights.
 Method panel_method(const WeightStack& weights, bool in_bf16, bool has_chunks, int64_t rows);

@@ -11,10 +11,12 @@ namespace moesaic::cpu::MOESAIC_ISA {
 namespace {
 
 constexpr int64_t kWideStrip = 256;
-constexpr int64_t kKnobA = 2048;
-constexpr int64_t kKnobB = 32768;
-constexpr int64_t kKnobC = 32768;
 constexpr int64_t kCachedBatchBytes = 524288;
+
+// Limits on a block of transposed weights.
+constexpr int64_t kWidestStrip = 2048;
+constexpr int64_t kMostSums = 32768;
+constexpr int64_t kBlockWords = 16384;
 
 // Panels that lie one after another.
 template <class Arithmetic>
@@ -66,23 +68,28 @@ class OutputRowsPacker {
   static constexpr int kOperands = kPhases / Arithmetic::kDepth;
 
   template <bool kWhole>
-  static MOESAIC_INLINE void pack_chunk(const Reader<Encoding>& reader, int64_t rows, int64_t chunk, Words* out, Prefetcher& prefetcher) {
+  static MOESAIC_INLINE void pack_chunk(const Reader<Encoding>& reader, int64_t rows, int64_t chunk, Words* out,
+                                        Prefetcher& prefetcher) {
     Words squares[kOperands][kLanes];
-    if constexpr (Encoding::kScaled) {
-#pragma GCC unroll 1
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const int64_t row = smaller(lane, rows - 1);
+    Reader<Encoding> row = reader;
+    const auto decode_row = [&](int lane) {
+      const auto codes = row.template codes<kWhole>(0, chunk);
+      if constexpr (Encoding::kScaled) {
         Floats phases[kPhases];
-        reader.dequantise(reader.template codes<kWhole>(row, chunk), row, chunk, phases);
+        row.dequantise(codes, 0, chunk, phases);
         MOESAIC_UNROLL
         for (int i = 0; i < kOperands; ++i) squares[i][lane] = Arithmetic::operand(phases, i);
+      } else {
+        squares[0][lane] = Arithmetic::operand(row.encoding(), codes, 0);
       }
+      if (lane + 1 < rows) row.next_row();
+    };
+    if constexpr (Encoding::kScaled) {
+#pragma GCC unroll 1
+      for (int lane = 0; lane < kLanes; ++lane) decode_row(lane);
     } else {
       MOESAIC_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const auto codes = reader.template codes<kWhole>(smaller(lane, rows - 1), chunk);
-        squares[0][lane] = Arithmetic::operand(reader.encoding(), codes, 0);
-      }
+      for (int lane = 0; lane < kLanes; ++lane) decode_row(lane);
     }
 #pragma GCC unroll 1
     for (const auto& operands : squares) {
@@ -132,7 +139,8 @@ class InputRowsPacker {
  private:
   // What lies outside the block is zero.
   template <bool kWhole>
-  static MOESAIC_INLINE void pack_word(const Reader<Encoding>& reader, int64_t word, int64_t first_chunk, Panels<Arithmetic> panels) {
+  static MOESAIC_INLINE void pack_word(const Reader<Encoding>& reader, int64_t word, int64_t first_chunk,
+                                       Panels<Arithmetic> panels) {
     MOESAIC_UNROLL
     for (int i = 0; i < kChunks; ++i) {
       const int64_t chunk = first_chunk + i;
@@ -145,7 +153,8 @@ class InputRowsPacker {
   }
 
   template <bool kWhole>
-  static MOESAIC_INLINE void read_chunk(const Reader<Encoding>& reader, int64_t row, int64_t rows, int64_t chunk, Words (&out)[kChunkVectors]) {
+  static MOESAIC_INLINE void read_chunk(const Reader<Encoding>& reader, int64_t row, int64_t rows, int64_t chunk,
+                                        Words (&out)[kChunkVectors]) {
     if constexpr (std::is_same_v<Encoding, Bf16Pairs>) {
       const auto low = bit_cast<Shorts>(rows > 0 ? reader.template codes<kWhole>(row, chunk) : Words{});
       const auto high = bit_cast<Shorts>(rows > 1 ? reader.template codes<kWhole>(row + 1, chunk) : Words{});
@@ -223,7 +232,7 @@ template <class Packer, class Arithmetic>
 Method method_of() {
   using Kernel = PanelKernel<Arithmetic>;
   Method method = staged_for<Arithmetic, Packer::kPhases>(Kernel::kRows, multiply_block<Packer, Arithmetic>);
-  method.strip_outputs = method.block_outputs = Kernel::kOutputs;
+  method.strip_outputs = method.block_outputs = method.granule = Kernel::kOutputs;
   method.block_inputs = Kernel::kWords * Arithmetic::kDepth;
   method.panel_bytes = 4 * Packer::kOutputs * Kernel::kWords;
   return method;
@@ -239,11 +248,15 @@ Method panel_method(const WeightStack& weights, bool in_bf16, bool has_chunks, i
                       : method_of<OutputRowsPacker<Encoding, Arithmetic>, Arithmetic>();
   });
   if (transposed) {
-    const int64_t widest = larger(kWideStrip, smaller(kKnobA, kKnobB / rows / kWideStrip * kWideStrip));
+    // Memory wants long runs of a stored row, so a block is as wide as the cache allows its sums to be.
+    // Many rows want it deep instead, to load and store those sums less often.
+    method.granule = kWideStrip;
+    const int64_t widest = larger(kWideStrip, smaller(kWidestStrip, kMostSums / rows / kWideStrip * kWideStrip));
     method.strip_outputs = method.block_outputs = smaller(widest, round_up(larger(weights.outputs, 1), kWideStrip));
-    const int64_t words = round_up(kKnobC / method.block_outputs, kLanes);
+    const int64_t words = round_up(larger(kBlockWords / method.block_outputs, rows), kLanes);
     method.block_inputs = smaller(method.block_inputs, words * method.depth);
   } else if (rows * weights.inputs * 4 / method.depth > kCachedBatchBytes) {
+    // The batch outgrows the second cache, so each slice of it serves many panels before the next.
     method.strip_outputs = kWideStrip;
   }
   return method;

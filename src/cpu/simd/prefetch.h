@@ -23,7 +23,8 @@ class Prefetcher {
   Prefetcher(Rectangle area, int64_t steps) {
     if (area.stride == area.bytes) area = {area.data, 1, area.rows * area.bytes, 0};
     next_ = area.data;
-    const auto misalignment = static_cast<int64_t>(area.stride % kLine == 0 ? reinterpret_cast<uintptr_t>(next_) % kLine : kLine - 1);
+    const auto misalignment =
+        static_cast<int64_t>(area.stride % kLine == 0 ? reinterpret_cast<uintptr_t>(next_) % kLine : kLine - 1);
     row_lines_ = left_in_row_ = ceil_div(area.bytes + misalignment, kLine);
     gap_ = area.stride - row_lines_ * kLine;
     left_ = area.bytes == 0 ? 0 : area.rows * row_lines_;

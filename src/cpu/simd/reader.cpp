@@ -149,7 +149,8 @@ StoredWeights::Scales StoredWeights::decode_scales(const Block& block) const {
     decode(decoder_of(scales.dtype), scales, global_scale_of(weights_, block.expert, row), scales_);
     if (zeros) decode(decode_numbers<DType::kInt8>, zeros, 1.F, zeros_);
   }
-  return {scales_, zeros ? zeros_ : nullptr, lane_blocks_ + columns(block).first / codes_per_lane(weights_), -blocks.first, stride};
+  return {scales_, zeros ? zeros_ : nullptr, lane_blocks_ + columns(block).first / codes_per_lane(weights_),
+          -blocks.first, stride};
 }
 
 }  // namespace moesaic::cpu::MOESAIC_ISA

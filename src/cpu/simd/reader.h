@@ -38,9 +38,9 @@ class StoredWeights {
   // A block's scales and zero points as floats, with the global scale multiplied in.
   struct Scales {
     const float* scales = nullptr;
-    const float* zeros = nullptr;  // optional
+    const float* zeros = nullptr;           // optional
     const uint32_t* lane_blocks = nullptr;  // the block of each lane of each chunk
-    int64_t corner = 0;  // a block's index is corner + row * stride + block
+    int64_t corner = 0;                     // a block's index is corner + row * stride + block
     int64_t stride = 0;
   };
   // The result lasts until the next call.
@@ -79,7 +79,16 @@ class Reader {
     return result;
   }
 
-  [[nodiscard]] const char* address(int64_t row) const { return area_.data + row * area_.stride; }
+  // Hides the new address from the compiler, which would keep an offset for each row on the stack.
+  MOESAIC_INLINE void next_row() {
+    area_.data += area_.stride;
+    scales_.corner += scales_.stride;
+    asm("" : "+r"(area_.data));
+  }
+
+  [[nodiscard]] const char* address(int64_t row, int64_t chunk = 0) const {
+    return area_.data + row * area_.stride + chunk * kChunkBytes;
+  }
   [[nodiscard]] const Encoding& encoding() const { return encoding_; }
   [[nodiscard]] int64_t rows() const { return area_.rows; }
   [[nodiscard]] int64_t chunks() const { return ceil_div(area_.bytes, kChunkBytes); }
@@ -88,7 +97,7 @@ class Reader {
   // A chunk that is not whole ends in zero bytes.
   template <bool kWhole>
   [[nodiscard]] MOESAIC_INLINE Codes codes(int64_t row, int64_t chunk) const {
-    const char* bytes = address(row) + chunk * kChunkBytes;
+    const char* bytes = address(row, chunk);
     return kWhole ? load<Codes>(bytes) : load_first<Codes>(bytes, area_.bytes - chunk * kChunkBytes);
   }
 
