@@ -60,7 +60,10 @@ class Ring {
 
   __device__ __forceinline__ void filled(Cursor at) { ptx::mbarrier_arrive(&full_[at.slot]); }
   // Arrives once this thread's earlier cp.async copies have landed.
-  __device__ __forceinline__ void filled_by_copies(Cursor at) { ptx::cp_async_mbarrier_arrive_noinc(&full_[at.slot]); }
+  __device__ __forceinline__ void filled_by_copies(Cursor at) {
+    // The wrapper in cuda::ptx passes a shared address to the generic form of this instruction.
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&full_[at.slot])) : "memory");
+  }
   // Returns the barrier for TMA loads of `bytes` to complete on. The caller arrives afterwards.
   __device__ __forceinline__ uint64_t* expect(Cursor at, uint32_t bytes) {
     ptx::mbarrier_expect_tx(ptx::sem_relaxed, ptx::scope_cta, ptx::space_shared, &full_[at.slot], bytes);
