@@ -101,7 +101,6 @@ __device__ __forceinline__ void store_tile(const Gemm& step, const TilePlace& pl
       load_floats(sums + i * Sums<Tile>::kSharedStride + index, values);
 #pragma unroll
       for (int j = 0; j < kRun; ++j) values[j] += bias[j];
-      unpack<Element>(pack<Element>(values), values);  // as the Hopper kernel does, and as the backward pass sees them
       if (step.preactivations) store_run<Element>(step.preactivations, row, outputs.first, values, outputs.count);
     };
     float gate[kRun];
