@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moesaic
-from helpers import assert_within_bound
+from helpers import assert_within_bound, gradients, widened
 from moesaic import reference
 
 pytestmark = pytest.mark.huge
@@ -20,6 +20,7 @@ def test_permute_and_unpermute(device):
     assert torch.equal(moesaic.unpermute(p.rows, p.row_map, torch.full((tokens, top_k), 1 / top_k, device=device)), x)
 
 
+@pytest.mark.best_backend
 @pytest.mark.parametrize("tokens", [1, 200])
 def test_last_of_many_large_experts(device, tokens):
     options = {"dtype": torch.bfloat16, "device": device}
@@ -30,6 +31,11 @@ def test_last_of_many_large_experts(device, tokens):
     )
     w1[256].normal_(std=1 / 64)
     weights, ids = torch.ones(tokens, 1, device=device), torch.full((tokens, 1), 256, device=device)
-    y = moesaic.experts(x, w1, w2.expand(257, -1, -1), weights, ids)
-    exact, plain = (reference.experts(t, w1[256:], w2, weights, ids - 256) for t in (x.double(), x))
-    assert_within_bound(y, exact, plain)
+    inputs = {"x": x, "w1": w1, "w2": w2.expand(257, -1, -1), "weights": weights, "ids": ids}
+    last = inputs | {"w1": w1[256:], "w2": w2, "ids": ids - 256}
+    assert_within_bound(moesaic.experts(**inputs), reference.experts(**widened(last)), reference.experts(**last))
+
+    (d_w1,) = gradients(moesaic.experts, inputs, ["w1"]).values()
+    assert not any(matrix.any() for matrix in d_w1[:256])
+    exact, plain = (gradients(reference.experts, i, ["w1"])["w1"] for i in (widened(last), last))
+    assert_within_bound(d_w1[256:], exact, plain, typical=exact.std().item())
