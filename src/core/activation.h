@@ -13,22 +13,22 @@ MOESAIC_INLINE void apply_to_gate(const Activation& a, V (&gate)[kCount]) {
   using Function = Activation::Function;
   using M = Math<V>;
   if (a.gate_limit != Activation::kNoLimit) {
-    for (V& g : gate) g = M::at_most(g, a.gate_limit);
+    MOESAIC_UNROLL for (V& g : gate) g = M::at_most(g, a.gate_limit);
   }
   if (a.function == Function::kSwish) {
-    for (V& g : gate) g = g * sigmoid(V(a.alpha) * g);
+    MOESAIC_UNROLL for (V& g : gate) g = g * sigmoid(V(a.alpha) * g);
   } else if (a.function == Function::kGeluTanh) {
-    for (V& g : gate) g = g * sigmoid(g * (V(1.5957691216F) + V(0.0713548163F) * g * g));
+    MOESAIC_UNROLL for (V& g : gate) g = g * sigmoid(g * (V(1.5957691216F) + V(0.0713548163F) * g * g));
   } else if (a.function == Function::kRelu2) {
-    for (V& g : gate) g = M::at_least(g, 0.F) * M::at_least(g, 0.F);
+    MOESAIC_UNROLL for (V& g : gate) g = M::at_least(g, 0.F) * M::at_least(g, 0.F);
   } else if (a.function == Function::kGelu) {
-    for (V& g : gate) g = g * normal_cdf(g);
+    MOESAIC_UNROLL for (V& g : gate) g = g * normal_cdf(g);
   } else {
     const V inverse(Math<float>::reciprocal(a.gate_beta));
-    for (V& g : gate) g = V(a.gate_beta) * hyperbolic_tangent(g * inverse) * sigmoid(g);
+    MOESAIC_UNROLL for (V& g : gate) g = V(a.gate_beta) * hyperbolic_tangent(g * inverse) * sigmoid(g);
   }
   if (a.post_limit != Activation::kNoLimit) {
-    for (V& g : gate) g = M::at_most(g, a.post_limit);
+    MOESAIC_UNROLL for (V& g : gate) g = M::at_most(g, a.post_limit);
   }
 }
 
@@ -37,13 +37,13 @@ template <class V, int kCount>
 MOESAIC_INLINE void apply_to_up(const Activation& a, V (&up)[kCount]) {
   using M = Math<V>;
   if (a.up_limit != Activation::kNoLimit) {
-    for (V& u : up) u = M::at_least(M::at_most(u, a.up_limit), -a.up_limit);
+    MOESAIC_UNROLL for (V& u : up) u = M::at_least(M::at_most(u, a.up_limit), -a.up_limit);
   }
   if (a.up_beta != Activation::kNoLimit) {
     const V inverse(Math<float>::reciprocal(a.up_beta));
-    for (V& u : up) u = V(a.up_beta) * hyperbolic_tangent(u * inverse);
+    MOESAIC_UNROLL for (V& u : up) u = V(a.up_beta) * hyperbolic_tangent(u * inverse);
   }
-  for (V& u : up) u = u + V(a.up_offset);
+  MOESAIC_UNROLL for (V& u : up) u = u + V(a.up_offset);
 }
 
 // Activates `gate` in place; `up` is used only if the activation is gated.
@@ -52,7 +52,7 @@ MOESAIC_INLINE void apply_activation(const Activation& a, V (&gate)[kCount], V (
   apply_to_gate(a, gate);
   if (!a.gated) return;
   apply_to_up(a, up);
-  for (int i = 0; i < kCount; ++i) gate[i] = gate[i] * up[i];
+  MOESAIC_UNROLL for (int i = 0; i < kCount; ++i) gate[i] = gate[i] * up[i];
 }
 
 }  // namespace moesaic

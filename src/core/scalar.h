@@ -16,6 +16,13 @@
 #define MOESAIC_INLINE inline __attribute__((always_inline))
 #endif
 
+// Keeps an array in registers on a GPU.
+#ifdef __CUDA_ARCH__
+#define MOESAIC_UNROLL _Pragma("unroll")
+#else
+#define MOESAIC_UNROLL
+#endif
+
 namespace moesaic {
 
 using std::int32_t, std::int64_t, std::size_t, std::uint16_t, std::uint32_t, std::uint64_t, std::uint8_t;

@@ -128,6 +128,8 @@ struct Gemm {
   Matrix out;             // [rows, outputs], or half as wide after a gated activation
 
   [[nodiscard]] MOESAIC_INLINE bool gated() const { return activated && activation.gated; }
+  // Whether the first half of the outputs are gates.
+  [[nodiscard]] MOESAIC_INLINE bool has_halves() const { return gated() && !interleaved; }
 };
 
 // The steps of a whole layer, in order. What passes between them lies in the workspace, so a back end

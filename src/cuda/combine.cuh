@@ -55,18 +55,23 @@ struct CombineTerms {
   }
 };
 
+struct NoWait {
+  __device__ __forceinline__ void operator()(const auto& /*terms*/) const {}
+};
+
 // One thread writes the 16 bytes of out[token] that start at element `column`, given has_vectors(step), and
 // kVectors - 1 more at intervals of `spacing` as far as the row goes. Rows are read through L2, kInFlight at a time, so
 // other blocks of this kernel may have written them. The row map and the weights may lie in shared memory. Neither
-// template argument changes the bits.
-template <class Element, int kInFlight = 8, int kVectors = 1>
-__device__ __forceinline__ void combine_vector(const Combine& step, int64_t token, int64_t column, int spacing = 0) {
+// count changes the bits. `await_rows` is called with the addresses worked out, before they are read.
+template <class Element, int kInFlight = 8, int kVectors = 1, class Wait = NoWait>
+__device__ __forceinline__ void combine_vector(const Combine& step, int64_t token, int64_t column, int spacing = 0, Wait await_rows = {}) {
   const auto exists = [&](int v) { return v == 0 || column + v * spacing < step.out.columns; };
   float sums[kVectors][kVectorSize<Element>] = {};
 #pragma unroll 1
   for (int choice = 0; choice < step.row_map.columns; choice += kInFlight) {
     const CombineTerms<Element, kInFlight> terms(step, token, choice, column);
     uint4 vectors[kInFlight][kVectors] = {};
+    await_rows(terms);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
 #pragma unroll

@@ -15,7 +15,7 @@ void plain_gemm(const Run& run, const Gemm& step) {
   using Element = typename Tile::Element;
   const Stack& weights = step.weights.data;
   const bool transposed = weights.first.row_stride == 1 && weights.first.column_stride != 1;
-  const bool cuts_chunk = transposed && has_halves(step) && step.weights.outputs / 2 % kVectorSize<Element> != 0;
+  const bool cuts_chunk = transposed && step.has_halves() && step.weights.outputs / 2 % kVectorSize<Element> != 0;
   const bool chunked =
       has_chunks<Element>(weights.first, transposed) && weights.stride % kVectorSize<Element> == 0 && !cuts_chunk;
   if (transposed) {

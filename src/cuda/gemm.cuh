@@ -14,9 +14,6 @@
 
 namespace moesaic::cuda {
 
-// Whether a tile holds gate outputs in its first half and their up outputs in its second.
-MOESAIC_INLINE bool has_halves(const Gemm& step) { return step.gated() && !step.interleaved; }
-
 struct GemmPlan {
   int output_tiles = 0;
   bool chunked_weights = false;
@@ -66,7 +63,7 @@ template <class Tile>
 __device__ __forceinline__ OutputRun output_run(const Gemm& step, int output_tile, int index) {
   constexpr int kHalf = Tile::kLeft / 2;
   const int outputs = static_cast<int>(step.weights.outputs);
-  if (!has_halves(step)) return {output_tile * Tile::kLeft + index, outputs - output_tile * Tile::kLeft - index};
+  if (!step.has_halves()) return {output_tile * Tile::kLeft + index, outputs - output_tile * Tile::kLeft - index};
   const int column = output_tile * kHalf + index % kHalf;
   return {index / kHalf * (outputs / 2) + column, outputs / 2 - column};
 }

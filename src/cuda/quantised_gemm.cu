@@ -177,7 +177,7 @@ class PackedWeights {
 bool has_runs(const Gemm& step) {
   const WeightStack& w = step.weights;
   const int bytes = kRun / codes_per_byte(w.format);
-  const bool cuts_run = w.transposed && has_halves(step) && w.outputs / 2 % kRun != 0;
+  const bool cuts_run = w.transposed && step.has_halves() && w.outputs / 2 % kRun != 0;
   return w.data.first.has_vectors_of(bytes) && w.data.stride % bytes == 0 && shares_scale(w, kRun) && !cuts_run;
 }
 

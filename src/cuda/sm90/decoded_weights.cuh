@@ -26,7 +26,6 @@ struct DecodedWeights {
   using Codes = typename Decoder::Codes;
   using Loader = WeightLoader<Tile, Codec<kFormat>::kBits>;
   using Tokens = TokenLoader<Tile, false, 1>;
-  static constexpr bool kAddsToSums = false;
   static constexpr int kScaleThreads = 2 * kWarpSize;
   static constexpr int kUnits = Tile::kDepth / (2 * kMmaDepth);  // a unit is two multiplies deep
 

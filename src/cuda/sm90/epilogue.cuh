@@ -1,8 +1,8 @@
 // Turns a tile's sums into rows of the output.
 //
-//   sums + bias --round, transpose (stmatrix)--> staging[token][weight row] --activation--> 16-byte stores
+//   sums + bias --activation in fp32--> round, transpose (stmatrix) --> staging[token][output] --> 16-byte stores
 //
-// The second half is a short loop over whole vectors, so layout and activation can be run-time options.
+// Few warps run this while the tensor cores wait, so it is unrolled and keeps its dependent chains short.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -17,198 +17,206 @@ namespace moesaic::cuda::sm90 {
 
 inline constexpr int kMathBarrier = 1;
 
-// Made by each math thread for each tile. `buffer` is its next staging buffer. kWritesFp8 compiles in
-// Pass::output_scales.
+// Made by each math thread for each tile. kWritesFp8 compiles in Pass::output_scales, for gated activations.
 template <class Element, class Tile, bool kWritesFp8>
 class Epilogue {
  public:
-  static constexpr int kPieces = Tile::kRows / 8;  // vectors for each token
-  static constexpr int kChunk = 4096 / Tile::kRows < Tile::kTokens ? 4096 / Tile::kRows : Tile::kTokens;
+  using Sums = typename Tile::Sums;
 
+  // Two buffers take turns, so one barrier a chunk is enough. A chunk is 16 tokens of all the tile's rows, or 32 tokens
+  // of half of them.
   struct Staging {
-    uint4 chunks[2][kChunk][kPieces];
+    uint4 buffers[2][2 * Tile::kRows];
   };
 
-  __device__ __forceinline__ Epilogue(Staging& staging, int& buffer, unsigned thread)
-      : staging_(staging), thread_(thread), buffer_(buffer) {}
+  __device__ __forceinline__ Epilogue(Staging& staging, const Pass& pass, const Work& work, unsigned thread)
+      : staging_(staging), pass_(pass), gemm_(pass.gemm), work_(work), thread_(thread) {}
 
   // Asks for the bias before the multiplies, so that it is near by afterwards.
-  static __device__ __forceinline__ void prefetch(const Gemm& gemm, const Work& work, unsigned thread) {
-    if (!gemm.bias) return;
-    const int output = Tile::output_of(gemm, work.block, thread % Tile::kRows);
-    if (output < 0) return;
-    const char* bias = static_cast<const char*>(gemm.bias.data);
-    asm volatile(
-        "prefetch.L1 [%0];" ::"l"(bias + gemm.bias.index(work.expert, output) * element_size(gemm.bias.dtype)));
+  __device__ __forceinline__ void prefetch() const {
+    const Matrix& bias = gemm_.bias;
+    if (!bias) return;
+    const int output = max(Tile::output_of(gemm_, work_.block, thread_ % Tile::kRows), 0);
+    const int64_t offset = bias.index(work_.expert, output) * element_size(bias.dtype);
+    asm volatile("prefetch.L1 [%0];" ::"l"(static_cast<const char*>(bias.data) + offset));
   }
 
-  __device__ __forceinline__ void store(typename Tile::Sums& sums, const Pass& pass, const Work& work) {
-    const Gemm& gemm = pass.gemm;
-    if (gemm.bias) add_bias(sums, gemm, work);
-    if (gemm.gated()) {
-      store_chunks(sums, work, GatedRows(pass, work, thread_));
-    } else {
-      store_chunks(sums, work, PlainRows(pass, work, thread_));
+  __device__ __forceinline__ void store(Sums& sums) const {
+    if (gemm_.bias) {
+      const auto bias = [&](int output) { return gemm_.bias.at(work_.expert, output); };
+      Tile::update_rows(sums, gemm_, work_.block, thread_, bias, [](float sum, float term) { return __fadd_rn(sum, term); });
     }
+    if (!gemm_.activated || gemm_.preactivations) store_sums(sums, gemm_.activated ? gemm_.preactivations : gemm_.out);
+    if (gemm_.activated) store_activated(sums);
   }
 
  private:
-  using Chunk = uint4[kChunk][kPieces];
+  // Carries chunks of kPieces vectors a token from staging to a matrix. A thread has the same vector of every token
+  // that it takes.
+  template <int kPieces>
+  class Writer {
+   public:
+    static constexpr int kTokens = 2 * Tile::kRows / kPieces;
 
-  static __device__ __forceinline__ int swizzled(int token, int piece) { return piece ^ token % 8; }
-
-  // A thread's share of the output: one vector of every kStride-th token.
-  template <int kVectors>
-  struct Column {
-    static constexpr int kStride = Tile::kMathThreads / kVectors;
-
-    const Gemm& gemm;
-    const Matrix& scales;
-    int first_token;
-    int vector;
-    int column;
-    bool inside;
-    int first_row;
-    int tokens;
-    int64_t row_stride;
-    Element* top;
-
-    __device__ __forceinline__ Column(const Pass& pass, const Work& work, unsigned thread)
-        : gemm(pass.gemm),
-          scales(pass.output_scales),
-          first_token(thread / kVectors),
-          vector(thread % kVectors),
-          column((work.block * kVectors + vector) * 8),
-          inside(column < gemm.out.columns),
-          first_row(work.first_row),
-          tokens(work.rows),
-          row_stride(gemm.out.row_stride),
-          top(gemm.out.template row<Element>(first_row) + column) {}
-
-    __device__ __forceinline__ void write(int token, uint4 values) const {
-      if (inside) *reinterpret_cast<uint4*>(top + token * row_stride) = values;
-    }
-    __device__ __forceinline__ void write_activated(int token, uint4 values) const {
-      if constexpr (kWritesFp8) {
-        static_assert(kVectors % kFp8Lanes == 0);
-        if (scales) return store_fp8<Element>(values, gemm.out, scales, first_row + token, column);
-      }
-      write(token, values);
-    }
-    __device__ __forceinline__ void save(int token, int output, uint4 values) const {
-      Element* row = gemm.preactivations.template row<Element>(first_row + token);
-      if (inside) __stcs(reinterpret_cast<uint4*>(row + output), values);
-    }
-  };
-
-  struct PlainRows : Column<kPieces> {
-    using Column<kPieces>::Column;
-
-    __device__ __forceinline__ void finish(const Chunk& chunk, int start) const {
-      constexpr int kTurns = kChunk / PlainRows::kStride;
-      if (this->gemm.activated) return activate(chunk, start);
-      uint4 values[kTurns];
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const int token = this->first_token + turn * this->kStride;
-        values[turn] = chunk[token][swizzled(token, this->vector)];
-      }
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const int token = start + this->first_token + turn * this->kStride;
-        if (token < this->tokens) this->write(token, values[turn]);
-      }
+    // `column` is that of this thread's vector, and may lie outside `out`.
+    __device__ __forceinline__ Writer(const Epilogue& epilogue, const Matrix& out, int column)
+        : staging_(epilogue.staging_),
+          piece_(epilogue.thread_ % kPieces),
+          first_token_(epilogue.thread_ / kPieces),
+          tokens_left_(epilogue.work_.rows - first_token_),
+          columns_left_(column < 0 ? 0 : static_cast<int>(out.columns) - column),
+          step_(kStride * out.row_stride),
+          next_(out.row<Element>(epilogue.work_.first_row + first_token_) + column) {
+      sync_threads(kMathBarrier, Tile::kMathThreads);  // the writer before this one has been read out
     }
 
-    __device__ __forceinline__ void activate(const Chunk& chunk, int start) const {
-#pragma unroll 1
-      for (int token = this->first_token; token < min(kChunk, this->tokens - start); token += this->kStride) {
-        const uint4 vector = chunk[token][swizzled(token, this->vector)];
-        if (this->gemm.preactivations) this->save(start + token, this->column, vector);
-        float values[8];
-        unpack<Element>(vector, values);
-        apply_activation(this->gemm.activation, values, values);
-        this->write_activated(start + token, pack<Element>(values));
-      }
-    }
-  };
-
-  struct GatedRows : Column<kPieces / 2> {
-    static_assert(kChunk == Column<kPieces / 2>::kStride, "a thread has one vector of a chunk");
-    using Column<kPieces / 2>::Column;
-
-    __device__ __forceinline__ void finish(const Chunk& chunk, int start) const {
-      constexpr int kRunPieces = Tile::kRun / 8;
-      const int token = this->first_token;
-      if (start + token >= this->tokens) return;
-      const bool interleaved = this->gemm.interleaved;
-      const int piece = interleaved ? 2 * this->vector : this->vector + this->vector / kRunPieces * kRunPieces;
-      uint4 first = chunk[token][swizzled(token, piece)];
-      uint4 second = chunk[token][swizzled(token, piece + (interleaved ? 1 : kRunPieces))];
-      if (this->gemm.preactivations) {
-        const int output = interleaved ? 2 * this->column : this->column;
-        this->save(start + token, output, first);
-        this->save(start + token, output + (interleaved ? 8 : static_cast<int>(this->gemm.out.columns)), second);
-      }
-      if (interleaved) {
-        const uint4 odd = every_other(first, second, 0x7632);
-        first = every_other(first, second, 0x5410);
-        second = odd;
-      }
-      float gate[8];
-      float up[8];
-      unpack<Element>(first, gate);
-      unpack<Element>(second, up);
-      apply_activation(this->gemm.activation, gate, up);
-      this->write_activated(start + token, pack<Element>(gate));
+    // Each lane names one row of four 8 x 8 blocks, which the warp holds transposed in `values`.
+    __device__ __forceinline__ void stage(unsigned token, unsigned piece, const float* values) const {
+      cute::SM90_U16x8_STSM_T::copy(pack_pair<Element>(values[0], values[1]), pack_pair<Element>(values[2], values[3]),
+                                    pack_pair<Element>(values[4], values[5]), pack_pair<Element>(values[6], values[7]),
+                                    reinterpret_cast<cute::uint128_t&>(at(token, piece)));
     }
 
-    static __device__ __forceinline__ uint4 every_other(uint4 a, uint4 b, uint32_t halves) {
-      return {__byte_perm(a.x, a.y, halves), __byte_perm(a.z, a.w, halves), __byte_perm(b.x, b.y, halves),
-              __byte_perm(b.z, b.w, halves)};
-    }
-  };
-
-  __device__ __forceinline__ void add_bias(typename Tile::Sums& sums, const Gemm& gemm, const Work& work) const {
-    const auto bias = [&](int output) { return gemm.bias.at(work.expert, output); };
-    Tile::update_rows(sums, gemm, work.block, thread_, bias,
-                      [](float sum, float term) { return __fadd_rn(sum, term); });
-  }
-
-  // Registers cannot be indexed at run time, so each chunk has its own copy of this.
-  template <int kStart = 0>
-  __device__ __forceinline__ void stage(const typename Tile::Sums& sums, int start, Chunk& chunk) const {
-    if constexpr (kStart + kChunk < Tile::kTokens) {
-      if (start != kStart) return stage<kStart + kChunk>(sums, start, chunk);
-    }
-#pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      const int piece = Tile::row_of(thread_, slab) / 16 * 2 + thread_ % kWarpSize / 8 % 2;
-#pragma unroll
-      for (int first = 0; first < kChunk && kStart + first < Tile::kTokens; first += 16) {
-        const float* s = sums[slab] + (kStart + first) / 2;
-        const int token = first + thread_ % kWarpSize / 16 * 8 + thread_ % 8;
-        cute::SM90_U16x8_STSM_T::copy(pack_pair<Element>(s[0], s[1]), pack_pair<Element>(s[2], s[3]),
-                                      pack_pair<Element>(s[4], s[5]), pack_pair<Element>(s[6], s[7]),
-                                      reinterpret_cast<cute::uint128_t&>(chunk[token][piece ^ thread_ % 8]));
-      }
-    }
-  }
-
-  // One barrier a chunk is enough: whoever writes a buffer again has passed the barrier of the chunk in between.
-  template <class Rows>
-  __device__ __forceinline__ void store_chunks(const typename Tile::Sums& sums, const Work& work, const Rows& rows) {
-#pragma unroll 1
-    for (int start = 0; start < work.rows; start += kChunk, buffer_ ^= 1) {
-      stage(sums, start, staging_.chunks[buffer_]);
+    // Calls visit(turn, vector) for this thread's share of the staged chunk.
+    template <class Visit>
+    __device__ __forceinline__ void read(Visit visit) {
       sync_threads(kMathBarrier, Tile::kMathThreads);
-      rows.finish(staging_.chunks[buffer_], start);
+      uint4 vectors[kTurns];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) vectors[turn] = at(first_token_ + turn * kStride, piece_);
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (turn * kStride < tokens_left_) visit(turn, vectors[turn]);
+      }
+      buffer_ ^= 1;
     }
+
+    // Writes the staged chunk, `shift` columns to the right.
+    __device__ __forceinline__ void write(int shift = 0) {
+      read([&](int turn, uint4 vector) {
+        if (shift < columns_left_) __stcg(reinterpret_cast<uint4*>(next_ + turn * step_ + shift), vector);
+      });
+    }
+
+    __device__ __forceinline__ void next_chunk() {
+      next_ += kTurns * step_;
+      tokens_left_ -= kTokens;
+    }
+
+   private:
+    static constexpr int kStride = Tile::kMathThreads / kPieces;
+    static constexpr int kTurns = kTokens / kStride;
+
+    __device__ __forceinline__ uint4& at(unsigned token, unsigned piece) const {
+      return staging_.buffers[buffer_][token * kPieces + (piece ^ token % std::min(kPieces, 8))];
+    }
+
+    Staging& staging_;
+    unsigned piece_;
+    unsigned first_token_;
+    int tokens_left_;
+    int columns_left_;
+    int64_t step_;
+    Element* next_;
+    int buffer_ = 0;
+  };
+
+  __device__ __forceinline__ void store_sums(const Sums& sums, const Matrix& out) const {
+    constexpr int kPieces = Tile::kRows / 8;
+    Writer<kPieces> writer(*this, out, Tile::output_of(gemm_, work_.block, thread_ % kPieces * 8));
+    const int tokens = work_.rows;
+#pragma unroll
+    for (int start = 0; start < Tile::kTokens; start += 16) {
+      if (start > 0 && start >= tokens) break;
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+        const unsigned piece = Tile::row_of(thread_, slab) / 16U * 2 + thread_ / 8 % 2;
+        writer.stage(thread_ / 16 % 2 * 8 + thread_ % 8, piece, sums[slab] + start / 2);
+      }
+      writer.write();
+      writer.next_chunk();
+    }
+  }
+
+  // A thread's sums for 32 tokens from `start` on, as pairs of rows one run apart (see TileShape): 8 tokens' worth for
+  // each of its kSlabs pairs.
+  static constexpr int kPairs = 8 * Tile::kSlabs;
+  static __device__ __forceinline__ void split_runs(const Sums& sums, int start, float (&first)[kPairs], float (&second)[kPairs]) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const int index = start / 2 + i % 8 / 2 * 4 + i / 8 * 2 + i % 2;
+      first[i] = sums[0][index];
+      second[i] = Tile::kSlabs == 1 ? sums[0][index + 2] : sums[Tile::kSlabs - 1][index];
+    }
+  }
+
+  // Likewise for neighbouring rows, which lie in different lanes. Of a warp's 16 rows in a slab, the lanes that hold
+  // row r and r + 8 end up with rows 2r and 2r + 1.
+  __device__ __forceinline__ void split_neighbours(const Sums& sums, int start, float (&first)[kPairs], float (&second)[kPairs]) const {
+    const unsigned row = thread_ / 4 % 8;
+    const unsigned source = (2 * row % 8 + row / 4) * 4 + thread_ % 4;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float* own = sums[i / 8] + start / 2 + i % 8 / 2 * 4 + i % 2;
+      const float one = __shfl_sync(kAllLanes, row % 2 == 0 ? own[0] : own[2], source);
+      const float other = __shfl_sync(kAllLanes, row % 2 == 0 ? own[2] : own[0], source ^ 4);
+      first[i] = row < 4 ? one : other;
+      second[i] = row < 4 ? other : one;
+    }
+  }
+
+  // A gated activation makes one value of each pair. An ungated one takes the pairs' two halves in turn.
+  __device__ __forceinline__ void store_activated(const Sums& sums) const {
+    constexpr int kPieces = Tile::kRows / 16;
+    const Activation activation = gemm_.activation;
+    const int place = thread_ % kPieces * 8;
+    const int column = activation.gated ? work_.block * (Tile::kRows / 2) + place
+                                        : work_.block * Tile::kRows + place + place / Tile::kRun * Tile::kRun;
+    Writer<kPieces> writer(*this, gemm_.out, column);
+    const bool interleaved = gemm_.interleaved;
+    const unsigned warp = thread_ / kWarpSize;
+    const unsigned first_piece = warp / 4 * 4 * Tile::kSlabs + warp % 4 * (interleaved ? 1 : Tile::kSlabs);
+    const int tokens = work_.rows;
+#pragma unroll
+    for (int start = 0; start < Tile::kTokens; start += 32) {
+      if (start > 0 && start >= tokens) break;
+      float gate[kPairs];
+      float up[kPairs];
+      interleaved ? split_neighbours(sums, start, gate, up) : split_runs(sums, start, gate, up);
+#pragma unroll 1
+      for (int shift = 0;; shift = Tile::kRun) {
+        apply_activation(activation, gate, up);
+#pragma unroll
+        for (int pair = 0; pair < Tile::kSlabs; ++pair) {
+          writer.stage(thread_ % kWarpSize, first_piece + pair * (interleaved ? 4 : 1), gate + 8 * pair);
+        }
+        write_activated(writer, start, column, shift);
+        if (activation.gated || shift > 0) break;
+        memcpy(gate, up, sizeof(gate));
+      }
+      writer.next_chunk();
+    }
+  }
+
+  template <int kPieces>
+  __device__ __forceinline__ void write_activated(Writer<kPieces>& writer, int start, int column, int shift) const {
+    if constexpr (kWritesFp8) {
+      static_assert(kPieces == kFp8Lanes);
+      if (pass_.output_scales) {
+        return writer.read([&](int turn, uint4 vector) {
+          const int token = start + (turn * Tile::kMathThreads + thread_) / kPieces;
+          store_fp8<Element>(vector, gemm_.out, pass_.output_scales, work_.first_row + token, column);
+        });
+      }
+    }
+    writer.write(shift);
   }
 
   Staging& staging_;
+  const Pass& pass_;
+  const Gemm& gemm_;
+  const Work& work_;
   unsigned thread_;
-  int& buffer_;
 };
 
 }  // namespace moesaic::cuda::sm90

@@ -19,11 +19,10 @@ struct Fp8Weights {
       std::conditional_t<Tile::kTokens <= kWarpSize, QuantisingLoader<Element, Tile>, TokenLoader<Tile, true>>;
   using Scales = typename Tokens::Scales;
   static constexpr int kScaleThreads = 0;
-  static constexpr bool kAddsToSums = true;
   static_assert(Tile::kDepth == kFp8Group);
 
   static __device__ __forceinline__ void prefetch(const Gemm& gemm, const Work& work, int thread) {
-    const int output = thread < Tile::kRows / 16 ? Tile::output_of(gemm, work.block, thread * 16) : -1;
+    const int output = thread < Tile::kRows / 8 ? Tile::output_of(gemm, work.block, thread * 8) : -1;
     if (output >= 0) prefetch_scales(gemm.weights, row_scales(gemm.weights, work.expert, output));
     __syncwarp();
   }
@@ -52,16 +51,17 @@ struct Fp8Weights {
                                             k > 0);
         }
         cute::warpgroup_commit_batch();
-        const float scale = __shfl_sync(kAllLanes, scales_[slab], step % kWarpSize);
+        const float upper = __shfl_sync(kAllLanes, scales_[slab], step % kWarpSize);
+        const float lower = Tile::kSlabs == 1 ? __shfl_sync(kAllLanes, scales_[1], step % kWarpSize) : upper;
         if (slab == 0) previous_retired();
         cute::warpgroup_wait<0>();
         fence_sums<kWidth / 2>(partial_);
 #pragma unroll
         for (int i = 0; i < kWidth / 2; i += 4) {
           const float2 pair = *reinterpret_cast<const float2*>(&token_scales[i * 2 + thread_ % 4 * 2]);
-          const float factors[] = {pair.x * scale, pair.y * scale};
+          const float factors[] = {pair.x * upper, pair.y * upper, pair.x * lower, pair.y * lower};
 #pragma unroll
-          for (int j = 0; j < 4; ++j) sums[slab][i + j] = fmaf(partial_[i + j], factors[j % 2], sums[slab][i + j]);
+          for (int j = 0; j < 4; ++j) sums[slab][i + j] = fmaf(partial_[i + j], factors[j], sums[slab][i + j]);
         }
       }
       if ((step + 1) % kWarpSize == 0) read_scales(step + 1);
@@ -72,14 +72,14 @@ struct Fp8Weights {
     }
 
    private:
-    // A warp's 16 rows share their scales, and each lane keeps those of one of the next 32 stages.
+    // A warp's rows in one run share their scales, and each lane keeps those of one of the next 32 stages.
     __device__ __forceinline__ void read_scales(int step) {
       const WeightStack& weights = gemm_.weights;
       const int block = min(step + lane(), static_cast<int>(weights.scales.first.columns) - 1);
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        const int output = max(Tile::output_of(gemm_, work_.block, Tile::row_of(thread_, slab) & ~15), 0);
-        scales_[slab] = scales_whole_rows(weights) ? 1.F : row_scales(weights, work_.expert, output).scale(block);
+      for (int run = 0; run < 2; ++run) {
+        const int output = max(Tile::output_of(gemm_, work_.block, (Tile::row_of(thread_, 0) & ~15) + run * Tile::kRun), 0);
+        scales_[run] = scales_whole_rows(weights) ? 1.F : row_scales(weights, work_.expert, output).scale(block);
       }
     }
 
@@ -87,7 +87,7 @@ struct Fp8Weights {
     const Work& work_;
     int team_;
     unsigned thread_;
-    float scales_[Tile::kSlabs];
+    float scales_[2];
     float partial_[Tile::kTokens / 2] = {};
   };
 };

@@ -33,7 +33,7 @@ bool fits_policy(const Gemm& step) {
   if (w.scales.first.columns == 1) return true;
   if (w.format != Format::kFp8)
     return shares_scale(w, 16) && std::has_single_bit(static_cast<uint32_t>(w.block_columns));
-  const int64_t half = step.gated() && !step.interleaved ? w.outputs / 2 : 0;
+  const int64_t half = step.has_halves() ? w.outputs / 2 : 0;
   const int64_t part = w.parts > 1 ? rows_per_part(w) : 0;
   return w.block_columns == kFp8Group && w.column_offset == 0 && (w.block_rows | w.row_offset | half | part) % 16 == 0;
 }
@@ -85,7 +85,6 @@ void run_job(Run& run, const Kernel& kernel, Job& job, std::initializer_list<con
   const Gemm& first = **products.begin();
   const int64_t rows = first.out.rows;
   const int64_t most_groups = rows / kernel.tokens + std::min<int64_t>(rows, first.experts);
-  job.warms_weights = !job.is_small && rows >= 2 * int64_t{first.experts};
   job.head = run.take<QueueHead>(1);
   job.counter_count = products.size() > 1 ? static_cast<int32_t>(most_groups) + 1 : 0;
   job.counters = run.take<uint32_t>(job.counter_count);
@@ -98,7 +97,8 @@ void run_job(Run& run, const Kernel& kernel, Job& job, std::initializer_list<con
     const Gemm& gemm = pass.gemm;
     pass.blocks = static_cast<int32_t>(ceil_div(gemm.weights.outputs, kernel.rows));
     pass.steps = static_cast<int32_t>(ceil_div(gemm.weights.inputs, kernel.depth));
-    pass.weight_map = make_map(as_stored(gemm.weights), gemm.experts, kernel.weight_box_rows, kernel.weight_box_bytes);
+    const auto map_of = kernel.pairs_runs && gemm.has_halves() ? make_pairing_map : make_map;
+    pass.weight_map = map_of(as_stored(gemm.weights), gemm.experts, kernel.weight_box_rows, kernel.weight_box_bytes);
     pass.maps_input = kernel.input_box_rows > 0 && gemm.slots == nullptr && !job.is_small && can_map({gemm.in}, 1);
     if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
     most_tiles += most_groups * pass.blocks;
@@ -127,7 +127,8 @@ const Kernel* Hopper::kernel_for(const Run& run, const Gemm& step, const Gemm& s
 
 const Kernel* Hopper::kernel_for_both(const Run& run, const Gemm& up, const Gemm& down) const {
   const Kernel* kernel = kernel_for(run, up, up);
-  return kernel == kernel_for(run, down, up) ? kernel : nullptr;
+  if (kernel == nullptr || kernel != kernel_for(run, down, up)) return nullptr;
+  return kernel->reads_fp8_rows && !up.gated() ? nullptr : kernel;  // only a gated epilogue writes FP8
 }
 
 void Hopper::gemm(Run& run, const Gemm& step) const {

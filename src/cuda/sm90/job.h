@@ -47,7 +47,6 @@ struct Job {
   uint32_t* counters;
   int32_t counter_count;
   int32_t pass_count;
-  bool warms_weights;
   bool is_small;
   SmallBatch small;
   Pass passes[2];
@@ -60,6 +59,7 @@ struct Kernel {
   int depth;   // inputs in a stage
   int weight_box_rows;
   int weight_box_bytes;
+  bool pairs_runs;  // whether weights that have halves need make_pairing_map()
   int input_box_rows;  // 0 if it always loads row by row
   bool reads_fp8_rows;
   bool takes_small;  // whether it can run a SmallBatch

@@ -29,7 +29,6 @@ inline constexpr int kMostSharedBytes = 227 * 1024;
 //   Element, Tile   the type of the rows, and a TileShape
 //   Loader, Tokens  a WeightLoader, and the class that loads token rows
 //   Scales          what a stage holds besides. Either Tokens fills it, or kScaleThreads threads in load_scales().
-//   kAddsToSums     whether the sums must start at zero
 //   prefetch()      called by the token warps for each tile
 //   Multiplier      made by each math thread for each tile: multiply() for each stage, and then finish()
 template <class Weights>
@@ -47,7 +46,7 @@ class Block {
   __device__ __forceinline__ void run(const Job& job) {
     const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
     if (warp == 1) initialise(job);
-    if (threadIdx.x == 2 * kWarpSize && job.warms_weights) warm_weights(job.passes[0]);
+    if (warp > 1) touch_parameters(job, warp - 2);
     await_previous_kernel();
     uint32_t ticket = 0;
     if (warp == 0) {
@@ -97,14 +96,16 @@ class Block {
     if (job.passes[lane()].maps_input) cute::prefetch_tma_descriptor(&job.passes[lane()].input_map);
   }
 
-  // While the tokens are still being routed and sorted, memory is idle. Most experts are about to be needed, so the
-  // first tiles can start towards L2.
-  static __device__ __forceinline__ void warm_weights(const Pass& pass) {
-    const auto tile = static_cast<int32_t>(blockIdx.x);
-    if (tile / pass.blocks >= pass.gemm.experts) return;
-    const typename Weights::Loader loader(pass, {.expert = tile / pass.blocks, .block = tile % pass.blocks});
-#pragma unroll 1
-    for (int step = 0; step < min(pass.steps, kStages); ++step) loader.prefetch(step);
+  // The job spans dozens of lines of the constant cache. Their misses overlap here, and would otherwise come one after
+  // another on the way to the first load.
+  static __device__ __forceinline__ void touch_parameters(const Job& job, int warp) {
+    constexpr int kLine = 64 / sizeof(uint32_t);
+    constexpr int kWarps = kThreads / kWarpSize - 2;
+    constexpr int kLines = sizeof(Job) / 64;
+    uint32_t any = 0;
+#pragma unroll
+    for (int i = 0; i < kLines; i += kWarps) any |= reinterpret_cast<const uint32_t*>(&job)[min(i + warp, kLines - 1) * kLine];
+    if (any == static_cast<uint32_t>(kQueueStamp)) __nanosleep(0);  // a use, so that the loads stay
   }
 
   // Calls `visit` for each tile of this block, and returns the entry that ends them. A tile's entry stays in shared
@@ -178,6 +179,7 @@ class Block {
       Weights::prefetch(pass.gemm, work, threadIdx.x - kWarpSize);
       const Tokens tokens(pass, work, slots, threadIdx.x - kWarpSize);
       if (work.pass == 1) await_stored(job.counters + work.group, job.passes[0].blocks);
+      __syncwarp();
       if constexpr (kScaleWarps > 0) {
         tokens.load_all(tokens_, nullptr, stage_ring_, at);
       } else {
@@ -235,22 +237,20 @@ class Block {
 
   __device__ __forceinline__ void compute(const Job& job, int team) {
     const int thread = static_cast<int>(threadIdx.x) - kLoadThreads;
-    int staging_buffer = 0;
     typename StageRing::Cursor at;
-    typename Tile::Sums sums = {};  // one array for all widths; left uninitialised, ptxas serialises wgmma
     uint32_t last_pass_tiles = 0;
     const Work& end = each_tile([&](const Work& work) {
       const Pass& pass = job.passes[work.pass];
-      Output::prefetch(pass.gemm, work, unhoistable(thread));
+      Output(staging_, pass, work, unhoistable(thread)).prefetch();
+      typename Tile::Sums sums = {};  // one array for all widths, or ptxas serialises wgmma
       if (team == 0 || Tile::output_of(pass.gemm, work.block, team * Tile::kSlabs * kMmaRows) >= 0) {
         typename Weights::Multiplier multiplier(pass.gemm, work, team, unhoistable(thread));
-        if constexpr (Weights::kAddsToSums) memset(sums, 0, sizeof(sums));
         multiply<Tile::kTokens>(sums, multiplier, work.rows, pass.steps, at);
         multiplier.finish(sums);
       } else {
         sit_out(pass.steps, at);
       }
-      Output(staging_, staging_buffer, unhoistable(thread)).store(sums, pass, work);
+      Output(staging_, pass, work, unhoistable(thread)).store(sums);
       if (work.pass + 1 < job.pass_count) {
         publish(job.counters + work.group, 1, thread);
       } else {
@@ -294,7 +294,7 @@ constexpr Kernel kernel_for() {
           B::Tile::kTokens,
           B::Tile::kDepth,
           Weights::Loader::kBoxRows,
-          Weights::Loader::kBoxBytes,
+          Weights::Loader::kBoxBytes, B::Tile::kSlabs == 1,
           B::Tokens::kBoxRows,
           B::Tokens::kReadsFp8Rows,
           B::kTakesSmall,

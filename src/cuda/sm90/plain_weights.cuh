@@ -13,7 +13,6 @@ struct PlainWeights {
   using Loader = WeightLoader<Tile, 16, kMajor>;
   using Tokens = TokenLoader<Tile>;
   using Scales = typename Tokens::Scales;
-  static constexpr bool kAddsToSums = false;
   static constexpr int kScaleThreads = 0;
 
   static __device__ __forceinline__ void prefetch(const Gemm& /*gemm*/, const Work& /*work*/, int /*thread*/) {}

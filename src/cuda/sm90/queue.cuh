@@ -58,11 +58,10 @@ __device__ __forceinline__ void count_stored(uint32_t* counter, uint32_t tiles) 
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(tiles) : "memory");
 }
 
-// A whole warp waits.
+// Every thread that is going to read waits. A warp's loads count as one.
 __device__ __forceinline__ void await_stored(uint32_t* counter, uint32_t tiles) {
-  while (lane() == 0 && Counter(*counter).load(::cuda::memory_order_acquire) < tiles) {
+  while (Counter(*counter).load(::cuda::memory_order_acquire) < tiles) {
   }
-  __syncwarp();
 }
 
 // A tile: one block of an expert's weights times one group of its rows.
@@ -121,6 +120,10 @@ class TileFinder {
   __device__ __forceinline__ void read_window() {
     start_ = ranges_.offsets[min(first_ + lane(), ranges_.count)];
     rows_ = ranges_.offsets[min(first_ + lane() + 1, ranges_.count)] - start_;
+    if (__all_sync(kAllLanes, rows_ <= kMaxRows)) {  // quicker, where every microsecond shows
+      groups_end_ += __popc(__ballot_sync(kAllLanes, rows_ > 0) << (kWarpSize - 1 - lane()));
+      return;
+    }
     uint32_t groups = ceil_div(rows_, kMaxRows);
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {

@@ -72,11 +72,14 @@ class SmallBatchTables {
     step.weights = dense(weights_, DType::kFloat32, step.row_map.rows, step.row_map.columns);
     const auto per_token = static_cast<uint32_t>(step.out.columns / 8);
     const auto vectors = static_cast<uint32_t>(step.out.rows) * per_token;
-    uint32_t vector = blockIdx.x * threads + thread;
-    if (vector - lane() >= vectors) return;
-    await_stored(job.counters + job.counter_count - 1, tiles);
-    for (; vector < vectors; vector += gridDim.x * threads) {
-      combine_vector<Element, 16>(step, vector / per_token, vector % per_token * 8);
+    bool stored = false;
+    const auto await_rows = [&](auto& terms) {
+      for (const Element* source : terms.sources) asm volatile("" ::"l"(source));  // or they are computed after the wait
+      if (!stored) await_stored(job.counters + job.counter_count - 1, tiles);
+      stored = true;
+    };
+    for (uint32_t vector = blockIdx.x * threads + thread; vector < vectors; vector += gridDim.x * threads) {
+      combine_vector<Element, 8, 1>(step, vector / per_token, vector % per_token * 8, 0, await_rows);
     }
   }
 

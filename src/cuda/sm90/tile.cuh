@@ -18,9 +18,10 @@ struct TileShape {
 
   static constexpr int kRows = kTeams * kSlabs * kMmaRows;
   static constexpr int kMathThreads = kTeams * kWarpgroupSize;
-  // Rows come in runs, which are loaded one by one. Where gate and up are the two halves of the weights, runs
-  // alternate between them, so that a tile has both for its channels.
-  static constexpr int kRun = kRows == kMmaRows ? kMmaRows / 2 : kMmaRows;
+  // Where gate and up are the two halves of the weights, the tile's rows alternate between them in runs, so that one
+  // thread gets both: in its two slabs, or in the two rows that it has of its one.
+  static constexpr int kRun = kSlabs == 1 ? 8 : kMmaRows;
+  static_assert(kSlabs <= 2 && kTokens % 32 == 0);
 
   using Sums = float[kSlabs][kTokens / 2];
 
@@ -28,7 +29,7 @@ struct TileShape {
   static __device__ __forceinline__ int output_of(const Gemm& gemm, int block, int row) {
     __builtin_assume(row >= 0);
     const auto outputs = static_cast<int>(gemm.weights.outputs);
-    if (!gemm.gated() || gemm.interleaved) return block * kRows + row < outputs ? block * kRows + row : -1;
+    if (!gemm.has_halves()) return block * kRows + row < outputs ? block * kRows + row : -1;
     const int channel = block * (kRows / 2) + row / (2 * kRun) * kRun + row % kRun;
     return channel < outputs / 2 ? channel + row / kRun % 2 * (outputs / 2) : -1;
   }

@@ -40,10 +40,11 @@ __device__ __forceinline__ void prefetch_scales(const WeightStack& weights, cons
 template <class Tile, int kBits, Major kMajor = Major::K>
 class WeightLoader {
  public:
-  static constexpr int kBoxRows = kMajor == Major::K ? Tile::kRun : kLineSize;
-  static constexpr int kBoxBytes = std::min(kLineBytes, Tile::kDepth* kBits / 8);
+  // Two slabs a team come one by one. With one, a single box has the whole tile and interleaves its runs.
+  static constexpr int kBoxRows = Tile::kSlabs == 1 ? Tile::kRows : kMmaRows;
+  static constexpr int kBoxBytes = std::min(kLineBytes, Tile::kDepth * kBits / 8);
   static constexpr int kLines = Tile::kDepth * kBits / 8 / kBoxBytes;
-  static_assert(kMajor == Major::K || (kBits == 16 && Tile::kRun == kLineSize), "a transposed run must fill a line");
+  static_assert(kMajor == Major::K || (kBits == 16 && Tile::kSlabs == 2), "a transposed run must fill a line");
 
   struct Stage {
     alignas(1024) char lines[kLines][Tile::kRows * kBoxBytes];
@@ -52,51 +53,46 @@ class WeightLoader {
   __device__ __forceinline__ WeightLoader(const Pass& pass, const Work& work)
       : map_(&pass.weight_map),
         expert_(work.expert),
-        hint_(work.sole_group ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL) {
+        pairs_runs_(Tile::kSlabs == 1 && pass.gemm.has_halves()),
+        hint_(static_cast<uint64_t>(work.sole_group ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL)) {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      outputs_[run] = Tile::output_of(pass.gemm, work.block, run * Tile::kRun);
-      if (outputs_[run] >= 0) bytes_ += kLines * kRunBytes;
+    for (int box = 0; box < kBoxes; ++box) {
+      outputs_[box] = Tile::output_of(pass.gemm, work.block, box * kBoxRows);
+      if (outputs_[box] >= 0) bytes_ += kLines * kBoxRows * kBoxBytes;
     }
   }
 
   [[nodiscard]] __device__ __forceinline__ uint32_t bytes() const { return bytes_; }
 
   __device__ __forceinline__ void load(Stage& stage, int step, uint64_t* barrier) const {
-    each_box(step, [&](int line, int run, int column, int row) {
-      char* target = stage.lines[line] + run * kRunBytes;
-      cute::SM90_TMA_LOAD_3D::copy(map_, barrier, static_cast<uint64_t>(hint_), target, column, row, expert_);
-    });
-  }
-
-  // To L2 only.
-  __device__ __forceinline__ void prefetch(int step) const {
-    each_box(step, [&](int, int, int column, int row) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map_, column, row, expert_);
-    });
-  }
-
- private:
-  template <class Visit>
-  __device__ __forceinline__ void each_box(int step, Visit visit) const {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      if (outputs_[run] < 0) break;
+    for (int box = 0; box < kBoxes; ++box) {
+      const int output = outputs_[box];
+      if (box > 0 && output < 0) break;
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         const int input = (step * kLines + line) * (kBits == 16 ? kLineSize : kBoxBytes);
-        visit(line, run, kMajor == Major::K ? input : outputs_[run], kMajor == Major::K ? outputs_[run] : input);
+        char* target = stage.lines[line] + box * kBoxRows * kBoxBytes;
+        if (pairs_runs_) {
+          cute::SM90_TMA_LOAD_5D::copy(map_, barrier, hint_, target, input, 0, 0, output / Tile::kRun, expert_);
+        } else if (kMajor == Major::K) {
+          cute::SM90_TMA_LOAD_3D::copy(map_, barrier, hint_, target, input, output, expert_);
+        } else {
+          cute::SM90_TMA_LOAD_3D::copy(map_, barrier, hint_, target, output, input, expert_);
+        }
       }
     }
   }
 
-  static constexpr int kRuns = Tile::kRows / Tile::kRun;
-  static constexpr int kRunBytes = Tile::kRun * kBoxBytes;
+ private:
+  using Hint = cute::TMA::CacheHintSm90;
+  static constexpr int kBoxes = Tile::kRows / kBoxRows;
 
   const CUtensorMap* map_;
   int expert_;
-  cute::TMA::CacheHintSm90 hint_;
-  int outputs_[kRuns];
+  bool pairs_runs_;
+  uint64_t hint_;
+  int outputs_[kBoxes];
   uint32_t bytes_ = 0;
 };
 
