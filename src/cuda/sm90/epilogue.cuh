@@ -44,7 +44,8 @@ class Epilogue {
   __device__ __forceinline__ void store(Sums& sums) const {
     if (gemm_.bias) {
       const auto bias = [&](int output) { return gemm_.bias.at(work_.expert, output); };
-      Tile::update_rows(sums, gemm_, work_.block, thread_, bias, [](float sum, float term) { return __fadd_rn(sum, term); });
+      Tile::update_rows(sums, gemm_, work_.block, thread_, bias,
+                        [](float sum, float term) { return __fadd_rn(sum, term); });
     }
     if (!gemm_.activated || gemm_.preactivations) store_sums(sums, gemm_.activated ? gemm_.preactivations : gemm_.out);
     if (gemm_.activated) store_activated(sums);
@@ -141,7 +142,8 @@ class Epilogue {
   // A thread's sums for 32 tokens from `start` on, as pairs of rows one run apart (see TileShape): 8 tokens' worth for
   // each of its kSlabs pairs.
   static constexpr int kPairs = 8 * Tile::kSlabs;
-  static __device__ __forceinline__ void split_runs(const Sums& sums, int start, float (&first)[kPairs], float (&second)[kPairs]) {
+  static __device__ __forceinline__ void split_runs(const Sums& sums, int start, float (&first)[kPairs],
+                                                    float (&second)[kPairs]) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const int index = start / 2 + i % 8 / 2 * 4 + i / 8 * 2 + i % 2;
@@ -152,7 +154,8 @@ class Epilogue {
 
   // Likewise for neighbouring rows, which lie in different lanes. Of a warp's 16 rows in a slab, the lanes that hold
   // row r and r + 8 end up with rows 2r and 2r + 1.
-  __device__ __forceinline__ void split_neighbours(const Sums& sums, int start, float (&first)[kPairs], float (&second)[kPairs]) const {
+  __device__ __forceinline__ void split_neighbours(const Sums& sums, int start, float (&first)[kPairs],
+                                                   float (&second)[kPairs]) const {
     const unsigned row = thread_ / 4 % 8;
     const unsigned source = (2 * row % 8 + row / 4) * 4 + thread_ % 4;
 #pragma unroll

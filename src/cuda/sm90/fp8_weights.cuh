@@ -57,11 +57,14 @@ struct Fp8Weights {
         cute::warpgroup_wait<0>();
         fence_sums<kWidth / 2>(partial_);
 #pragma unroll
-        for (int i = 0; i < kWidth / 2; i += 4) {
-          const float2 pair = *reinterpret_cast<const float2*>(&token_scales[i * 2 + thread_ % 4 * 2]);
-          const float factors[] = {pair.x * upper, pair.y * upper, pair.x * lower, pair.y * lower};
+        for (int i = 0; i < kWidth / 2; i += 8) {
+          const float4 four = *reinterpret_cast<const float4*>(&token_scales[i * 2 + thread_ % 4 * 4]);
+          const float own[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-          for (int j = 0; j < 4; ++j) sums[slab][i + j] = fmaf(partial_[i + j], factors[j], sums[slab][i + j]);
+          for (int j = 0; j < 8; ++j) {
+            const float factor = own[j / 4 * 2 + j % 2] * (j / 2 % 2 == 0 ? upper : lower);
+            sums[slab][i + j] = fmaf(partial_[i + j], factor, sums[slab][i + j]);
+          }
         }
       }
       if ((step + 1) % kWarpSize == 0) read_scales(step + 1);
@@ -78,9 +81,11 @@ struct Fp8Weights {
       const int block = min(step + lane(), static_cast<int>(weights.scales.first.columns) - 1);
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
-        const int output = max(Tile::output_of(gemm_, work_.block, (Tile::row_of(thread_, 0) & ~15) + run * Tile::kRun), 0);
+        const int output =
+            max(Tile::output_of(gemm_, work_.block, (Tile::row_of(thread_, 0) & ~15) + run * Tile::kRun), 0);
         scales_[run] = scales_whole_rows(weights) ? 1.F : row_scales(weights, work_.expert, output).scale(block);
       }
+      __syncwarp();
     }
 
     const Gemm& gemm_;

@@ -59,7 +59,7 @@ struct Kernel {
   int depth;   // inputs in a stage
   int weight_box_rows;
   int weight_box_bytes;
-  bool pairs_runs;  // whether weights that have halves need make_pairing_map()
+  bool pairs_runs;     // whether weights that have halves need make_pairing_map()
   int input_box_rows;  // 0 if it always loads row by row
   bool reads_fp8_rows;
   bool takes_small;  // whether it can run a SmallBatch

@@ -44,7 +44,7 @@ class Block {
   static constexpr bool kTakesSmall = !kLarge;
 
   __device__ __forceinline__ void run(const Job& job) {
-    const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
+    const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
     if (warp == 1) initialise(job);
     if (warp > 1) touch_parameters(job, warp - 2);
     await_previous_kernel();
@@ -104,7 +104,8 @@ class Block {
     constexpr int kLines = sizeof(Job) / 64;
     uint32_t any = 0;
 #pragma unroll
-    for (int i = 0; i < kLines; i += kWarps) any |= reinterpret_cast<const uint32_t*>(&job)[min(i + warp, kLines - 1) * kLine];
+    for (int i = 0; i < kLines; i += kWarps)
+      any |= reinterpret_cast<const uint32_t*>(&job)[min(i + warp, kLines - 1) * kLine];
     if (any == static_cast<uint32_t>(kQueueStamp)) __nanosleep(0);  // a use, so that the loads stay
   }
 
@@ -240,12 +241,12 @@ class Block {
     typename StageRing::Cursor at;
     uint32_t last_pass_tiles = 0;
     const Work& end = each_tile([&](const Work& work) {
-      const Pass& pass = job.passes[work.pass];
+      const Pass& pass = job.passes[uniform(work.pass)];
       Output(staging_, pass, work, unhoistable(thread)).prefetch();
       typename Tile::Sums sums = {};  // one array for all widths, or ptxas serialises wgmma
-      if (team == 0 || Tile::output_of(pass.gemm, work.block, team * Tile::kSlabs * kMmaRows) >= 0) {
+      if (team == 0 || Tile::output_of(pass.gemm, uniform(work.block), team * Tile::kSlabs * kMmaRows) >= 0) {
         typename Weights::Multiplier multiplier(pass.gemm, work, team, unhoistable(thread));
-        multiply<Tile::kTokens>(sums, multiplier, work.rows, pass.steps, at);
+        multiply<Tile::kTokens>(sums, multiplier, uniform(work.rows), pass.steps, at);
         multiplier.finish(sums);
       } else {
         sit_out(pass.steps, at);
@@ -294,7 +295,8 @@ constexpr Kernel kernel_for() {
           B::Tile::kTokens,
           B::Tile::kDepth,
           Weights::Loader::kBoxRows,
-          Weights::Loader::kBoxBytes, B::Tile::kSlabs == 1,
+          Weights::Loader::kBoxBytes,
+          B::Tile::kSlabs == 1,
           B::Tokens::kBoxRows,
           B::Tokens::kReadsFp8Rows,
           B::kTakesSmall,

@@ -14,8 +14,10 @@ const Kernel& plain_kernel(TileSize size, bool transposed) {
   using TransposedMedium = TileShape<1, 2, 64, 64>;
   using Large = TileShape<2, 2, 160, 64>;
   static constexpr Kernel kKernels[][2] = {
-      {kernel_for<PlainWeights<Element, Major::K, Small>>(), kernel_for<PlainWeights<Element, Major::MN, TransposedMedium>>()},
-      {kernel_for<PlainWeights<Element, Major::K, Medium>>(), kernel_for<PlainWeights<Element, Major::MN, TransposedMedium>>()},
+      {kernel_for<PlainWeights<Element, Major::K, Small>>(),
+       kernel_for<PlainWeights<Element, Major::MN, TransposedMedium>>()},
+      {kernel_for<PlainWeights<Element, Major::K, Medium>>(),
+       kernel_for<PlainWeights<Element, Major::MN, TransposedMedium>>()},
       {kernel_for<PlainWeights<Element, Major::K, Large>>(), kernel_for<PlainWeights<Element, Major::MN, Large>>()}};
   return kKernels[static_cast<int>(size)][transposed];
 }

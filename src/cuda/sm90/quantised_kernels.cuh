@@ -19,11 +19,10 @@ const Kernel& decoding_kernel(TileSize size) {
 
 template <class Element>
 const Kernel& quantised_kernel(TileSize size, Format format) {
-  static constexpr Kernel kFp8[] = {kernel_for<Fp8Weights<Element, TileShape<1, 1, 32, 128>>>(),
-                                    kernel_for<Fp8Weights<Element, TileShape<2, 1, 32, 128>>>(),
-                                    kernel_for<Fp8Weights<Element, TileShape<2, 2, 128, 128>>>()};
+  static constexpr Kernel kFp8Medium = kernel_for<Fp8Weights<Element, TileShape<2, 1, 32, 128>>>();
+  static constexpr Kernel kFp8Large = kernel_for<Fp8Weights<Element, TileShape<2, 2, 128, 128>>>();
   switch (format) {
-    case Format::kFp8: return kFp8[static_cast<int>(size)];
+    case Format::kFp8: return size == TileSize::kLarge ? kFp8Large : kFp8Medium;
     case Format::kInt8: return decoding_kernel<Element, Format::kInt8>(size);
     case Format::kFp4: return decoding_kernel<Element, Format::kFp4>(size);
     default: return decoding_kernel<Element, Format::kInt4>(size);

@@ -72,7 +72,7 @@ class QuantisingLoader {
       const int byte = lane() % kFp8Lanes * 8;
       const Fp8Vector result = quantise_fp8<Element>(vectors[i]);
       *reinterpret_cast<uint2*>(stage.lines[0] + token * kLineBytes + (byte ^ token % 8 * kVectorBytes)) = result.codes;
-      if (byte == 0) scales[token] = result.scale;
+      if (byte == 0) scales[scale_place(token)] = result.scale;
     }
   }
 

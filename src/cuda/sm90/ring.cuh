@@ -17,6 +17,9 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Tells the compiler that all lanes have the same value, so that wgmma's descriptors can stay in uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 // Hides that a value is the same for every tile. What is derived from it is then computed where it is used, and takes
 // no registers during the multiplies.
 __device__ __forceinline__ unsigned unhoistable(unsigned value) {
@@ -62,7 +65,8 @@ class Ring {
   // Arrives once this thread's earlier cp.async copies have landed.
   __device__ __forceinline__ void filled_by_copies(Cursor at) {
     // The wrapper in cuda::ptx passes a shared address to the generic form of this instruction.
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&full_[at.slot])) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&full_[at.slot]))
+                 : "memory");
   }
   // Returns the barrier for TMA loads of `bytes` to complete on. The caller arrives afterwards.
   __device__ __forceinline__ uint64_t* expect(Cursor at, uint32_t bytes) {

@@ -74,7 +74,8 @@ class SmallBatchTables {
     const auto vectors = static_cast<uint32_t>(step.out.rows) * per_token;
     bool stored = false;
     const auto await_rows = [&](auto& terms) {
-      for (const Element* source : terms.sources) asm volatile("" ::"l"(source));  // or they are computed after the wait
+      for (const Element* source : terms.sources)
+        asm volatile("" ::"l"(source));  // or they are computed after the wait
       if (!stored) await_stored(job.counters + job.counter_count - 1, tiles);
       stored = true;
     };

@@ -44,8 +44,8 @@ CUtensorMap encode_map(const Stack& matrices, int64_t count, int box_bytes, std:
   CUtensorMap map;
   const auto try_encode = [&] {
     const cuuint32_t spacing[] = {1, 1, 1, 1, 1};
-    return encode(&map, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, rank, matrix.data, sizes,
-                  strides + 1, box, spacing, CU_TENSOR_MAP_INTERLEAVE_NONE,
+    return encode(&map, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, rank, matrix.data,
+                  sizes, strides + 1, box, spacing, CU_TENSOR_MAP_INTERLEAVE_NONE,
                   box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };

@@ -18,6 +18,11 @@ __device__ __forceinline__ uint32_t source_row(const Gemm& gemm, const int32_t* 
   return slots != nullptr ? static_cast<uint32_t>(slots[row]) / gemm.top_k : row;
 }
 
+// A stage's scales are ordered so that a math thread's four, of every 16 tokens, are one vector.
+__device__ __forceinline__ unsigned scale_place(unsigned token) {
+  return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+}
+
 // Rows of a stage past the tile's own keep what they held. No sum of theirs is stored.
 // Rows are 16-bit, or with kFp8 e4m3 codes whose scales come along.
 template <class Tile, bool kFp8 = false, int kWarps = (Tile::kTokens > 32 ? 3 : 1)>
@@ -139,7 +144,7 @@ class TokenLoader {
     for (int turn = 0; turn < kScaleTurns; ++turn) {
       const int token = turn * kThreads + thread_;
       if (token >= rows_) continue;
-      __pipeline_memcpy_async(&scales[token], pass_.input_scales.row<float>(scale_sources_[turn]) + step,
+      __pipeline_memcpy_async(&scales[scale_place(token)], pass_.input_scales.row<float>(scale_sources_[turn]) + step,
                               sizeof(float));
     }
   }

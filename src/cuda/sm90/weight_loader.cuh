@@ -42,7 +42,7 @@ class WeightLoader {
  public:
   // Two slabs a team come one by one. With one, a single box has the whole tile and interleaves its runs.
   static constexpr int kBoxRows = Tile::kSlabs == 1 ? Tile::kRows : kMmaRows;
-  static constexpr int kBoxBytes = std::min(kLineBytes, Tile::kDepth * kBits / 8);
+  static constexpr int kBoxBytes = std::min(kLineBytes, Tile::kDepth* kBits / 8);
   static constexpr int kLines = Tile::kDepth * kBits / 8 / kBoxBytes;
   static_assert(kMajor == Major::K || (kBits == 16 && Tile::kSlabs == 2), "a transposed run must fill a line");
 
