@@ -137,7 +137,7 @@ class MoE(nn.Module):
         return y if self.shared_experts is None else y + self.shared_experts(x)
 
     def _stats(self, logits: Tensor, ids: Tensor) -> RoutingStats:
-        tokens, num_experts = torch.sym_max(logits.shape[0], 1), logits.shape[1]
+        tokens, num_experts = max(logits.shape[0], 1), logits.shape[1]
         counts = permute(None, ids, num_experts).counts
         score = self.routing.get("score")
         if score == "sigmoid":
