@@ -16,11 +16,13 @@
 #define MOESAIC_INLINE inline __attribute__((always_inline))
 #endif
 
-// Keeps an array in registers on a GPU.
-#ifdef __CUDA_ARCH__
+// Unrolls a loop over registers.
+#if defined(__CUDA_ARCH__)
 #define MOESAIC_UNROLL _Pragma("unroll")
-#else
+#elif defined(__CUDACC__)
 #define MOESAIC_UNROLL
+#else
+#define MOESAIC_UNROLL _Pragma("GCC unroll 32")
 #endif
 
 namespace moesaic {

@@ -9,9 +9,6 @@
 #include <immintrin.h>
 #endif
 
-// Unrolls a loop over registers.
-#define MOESAIC_UNROLL _Pragma("GCC unroll 32")
-
 namespace moesaic::cpu::MOESAIC_ISA {
 
 #if defined(__AVX512F__)
