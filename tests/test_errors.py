@@ -139,11 +139,20 @@ def test_unknown_backend():
         pass
 
 
+@pytest.mark.parametrize("name", [backend.name for backend in moesaic.backends() if backend.device == "cuda"][:1])
+def test_a_gpu_back_end_leaves_cpu_tensors_to_the_best_of_theirs(name):
+    inputs = VALID["moe"]()
+    with moesaic.use_backend(name):
+        y = moesaic.moe(**inputs)
+    assert_same_bits(y, moesaic.moe(**inputs))
+
+
 @pytest.mark.best_backend
 def test_out_of_memory_is_an_ordinary_exception(device):
     inputs = to(device, make_experts(1, 8, 8, 1, 1))
     before = moesaic.experts(**inputs)
-    wide, slots = 2**30, (1, 2**20)  # a workspace of 2 PB, from tensors of a few bytes
+    # From tensors of a few bytes, a workspace of 8 TB on a GPU, and of more than a CPU can address.
+    wide, slots = 2**22 if device.type == "cuda" else 2**30, (1, 2**20)
     absurd = {
         "w1": inputs["w1"][:, :1].expand(1, wide, 8),
         "w2": inputs["w2"][..., :1].expand(1, 8, wide),

@@ -23,7 +23,7 @@ struct Context {
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
   void* stream = nullptr;         // a cudaStream_t; unused on CPU
-  std::string_view backend = {};  // a name from backends(); empty picks the best for the device
+  std::string_view backend = {};  // a name from backends(); if empty, or of another device type, the best runs
 };
 
 struct BackendInfo {

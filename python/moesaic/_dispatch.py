@@ -29,7 +29,7 @@ def backends(cuda_device: int = 0) -> list[Backend]:
 
 @contextlib.contextmanager
 def use_backend(name: str | None) -> Iterator[None]:
-    """Runs every operator on the back end `name`, or on the best one for None.
+    """Runs every operator on the back end `name`, or on the best one for None and for the other type of device.
 
     The choice holds for the whole process, so that it reaches the threads that autograd runs on.
     """

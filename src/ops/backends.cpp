@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ops/operator.h"
 
 namespace moesaic {
@@ -16,6 +18,8 @@ std::span<const Backend* const> built_for(DeviceType type) {
 
 const Backend& choose_backend(const Run& run, Device device, std::string_view name) {
   const auto built = built_for(device.type);
+  const auto others = built_for(device.type == DeviceType::kCpu ? DeviceType::kCuda : DeviceType::kCpu);
+  if (std::any_of(others.begin(), others.end(), [&](const Backend* other) { return other->name() == name; })) name = {};
   for (const Backend* backend : built) {
     if ((name.empty() || backend->name() == name) && backend->runs_on(device.index)) return *backend;
   }
