@@ -63,7 +63,9 @@ class Machine:
     @functools.cached_property
     def copy_rate(self) -> float:
         data = torch.ones(2, self.cold_bytes // 2**15 * 2**12, device=self.device)
-        return data.nbytes / self._best_time(lambda: data[0].copy_(data[1]))
+        # Eagerly, because in a CUDA graph a copy goes to the copy engine, which is slower than a kernel.
+        copies = [data.unbind()] * (8 if self.is_gpu else 1)
+        return data.nbytes / time_eager(torch.Tensor.copy_, copies, self.device, patience=0.15).best
 
     def flop_rate(self, dtype: torch.dtype) -> float:
         """The best rate at which values of `dtype` can be multiplied, in that type or in a wider one."""
