@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import moesaic
-from moesaic import reference
+from moesaic import _dispatch, reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 ACTIVATIONS = [*reference.GATED_ACTIVATIONS, *reference.UNGATED_ACTIVATIONS]
@@ -102,11 +102,41 @@ def assert_within_bound(actual, exact, plain, *, typical=0.0, dtype=None, name="
     )
 
 
-def check(operator, device, inputs, typical=0.0):
+def rounds_to_fp8(inputs):
+    """Whether the chosen back end may round activations to FP8 for these weights."""
+    weights = inputs.get("w1", inputs.get("b"))
+    return _dispatch._backend.startswith("hopper") and getattr(weights, "element", None) == "fp8"
+
+
+def through_fp8(rows):
+    """Dynamic quantisation of activations, in groups of 128 channels. The gradient passes unchanged."""
+    groups = torch.nn.functional.pad(rows.detach().float(), (0, -rows.shape[1] % 128)).unflatten(1, (-1, 128))
+    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-4) / 448
+    rounded = ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)[:, : rows.shape[1]]
+    return rounded.to(rows.dtype) + (rows - rows.detach())
+
+
+def plain_pytorch(operator, inputs):
+    """The reference in the inputs' dtype, by the usual recipe for FP8 tensor cores where the back end uses those."""
+    function = getattr(reference, operator)
+    if not rounds_to_fp8(inputs):
+        return function
+    if operator == "grouped_gemm":
+        return lambda a, **rest: function(through_fp8(a), **rest)
+
+    def layer(x, activation, interleaved=False, **rest):
+        return function(
+            through_fp8(x), activation=lambda p: through_fp8(reference.activate(p, activation, interleaved)), **rest
+        )
+
+    return layer
+
+
+def check(operator, device, inputs, **bound):
     """Runs the operator of that name, compares it with the reference, and returns its result."""
-    expected = getattr(reference, operator)
     actual = getattr(moesaic, operator)(**to(device, inputs))
-    assert_within_bound(actual, expected(**widened(inputs)), expected(**inputs), typical=typical)
+    exact, plain = getattr(reference, operator)(**widened(inputs)), plain_pytorch(operator, inputs)(**inputs)
+    assert_within_bound(actual, exact, plain, **bound)
     return actual.cpu()
 
 
@@ -141,7 +171,8 @@ def gradients(function, inputs, names=None, d_out=None):
 def check_gradients(operator, device, inputs, typical=0.0):
     """Compares each gradient with that of the reference, and returns them."""
     actual = gradients(getattr(moesaic, operator), to(device, inputs))
-    exact, plain = (gradients(getattr(reference, operator), i) for i in (widened(inputs), inputs))
+    exact = gradients(getattr(reference, operator), widened(inputs))
+    plain = gradients(plain_pytorch(operator, inputs), inputs)
     for name, truth in exact.items():
         size = typical + (truth.square().mean().sqrt().item() if truth.numel() else 0)
         # A token has only a few of these, each of them a long sum that cancels.

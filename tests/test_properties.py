@@ -18,6 +18,7 @@ from helpers import (
     laid_out,
     make_layer,
     make_product,
+    rounds_to_fp8,
 )
 from moesaic.quantizer import FORMATS
 from rules import check_route
@@ -110,7 +111,9 @@ def test_grouped_gemm(device, data, counts, inner, outputs, dtype):
 @pytest.mark.tiles
 @given(inputs=layers() | layers(quantised=True))
 def test_experts(device, inputs):
-    check("experts", device, inputs, typical=3)
+    # Two roundings to FP8 of a few values can differ by more than twice, so one rounding is the least that counts.
+    bound = {"dtype": torch.float8_e4m3fn, "typical": 0.2} if rounds_to_fp8(inputs) else {"typical": 3}
+    check("experts", device, inputs, **bound)
 
 
 @given(inputs=layers())

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import moesaic
-from helpers import assert_same_bits, assert_within_bound, laid_out, make_experts, make_moe, name_of, to, widened
-from moesaic import QuantizedWeight, reference
+from helpers import assert_same_bits, check, laid_out, make_experts, make_moe, name_of, to
+from moesaic import QuantizedWeight
 
 FORMATS = ["fp8_block", "fp8_block_ue8m0", "fp8", "fp8_tensor", "mxfp4", "nvfp4", "int4", "int8"]
 SCHEMES = [*FORMATS, "int4+zeros", "int8+zeros"]
@@ -25,30 +25,6 @@ def quantize(w, scheme, parts=1):
 
 def with_quantized(inputs, scheme, parts=2):
     return inputs | {"w1": quantize(inputs["w1"], scheme, parts), "w2": quantize(inputs["w2"], scheme)}
-
-
-def through_fp8(rows):
-    """Dynamic quantisation of activations, in groups of 128 channels."""
-    groups = torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % 128)).unflatten(1, (-1, 128))
-    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-4) / 448
-    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)[:, : rows.shape[1]].to(rows.dtype)
-
-
-def check(operator, backend, device, inputs):
-    """The usual bound, against the dequantised weights; on FP8 tensor cores, against the usual recipe for them."""
-    expected = getattr(reference, operator)
-    actual = getattr(moesaic, operator)(**to(device, inputs))
-    plain = dict(inputs)
-    if backend.name.startswith("hopper") and inputs.get("w1", inputs.get("b")).element == "fp8":
-        if operator == "grouped_gemm":
-            plain["a"] = through_fp8(inputs["a"])
-        else:
-            options = inputs["activation"], inputs.get("interleaved", False)
-            plain |= {
-                "x": through_fp8(inputs["x"]),
-                "activation": lambda p: through_fp8(reference.activate(p, *options)),
-            }
-    assert_within_bound(actual, expected(**widened(inputs)), expected(**plain))
 
 
 @pytest.mark.parametrize("element", ["fp8", "int8", "fp4", "int4"])
@@ -70,44 +46,44 @@ def test_every_code_decodes_exactly(device, element, dtype):
 @pytest.mark.tiles
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("tokens, hidden, intermediate", [(1, 256, 128), (5, 256, 192), (70, 384, 96), (3, 70, 38)])
-def test_layer(backend, device, scheme, tokens, hidden, intermediate):
-    check("moe", backend, device, with_quantized(make_moe(tokens, hidden, intermediate, 4, 2), scheme))
+def test_layer(device, scheme, tokens, hidden, intermediate):
+    check("moe", device, with_quantized(make_moe(tokens, hidden, intermediate, 4, 2), scheme))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=name_of)
-def test_layer_in_other_dtypes(backend, device, scheme, dtype):
-    check("experts", backend, device, with_quantized(make_experts(9, 128, 128, 3, 2, dtype=dtype), scheme))
+def test_layer_in_other_dtypes(device, scheme, dtype):
+    check("experts", device, with_quantized(make_experts(9, 128, 128, 3, 2, dtype=dtype), scheme))
 
 
 @pytest.mark.parametrize("scheme", FORMATS)
 @pytest.mark.parametrize("activation, interleaved", [("swiglu_oai", True), ("relu2", False)])
-def test_biases_and_layouts_with_2880_inputs(backend, device, scheme, activation, interleaved):
+def test_biases_and_layouts_with_2880_inputs(device, scheme, activation, interleaved):
     inputs = make_experts(3, 2880, 64, 2, 2, activation=activation, biases=True) | {"interleaved": interleaved}
-    check("experts", backend, device, with_quantized(inputs, scheme, parts=1))
+    check("experts", device, with_quantized(inputs, scheme, parts=1))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("stored", ["[E, N, K]", "[E, K, N]"])
-def test_grouped_gemm(backend, device, scheme, stored):
+def test_grouped_gemm(device, scheme, stored):
     w = torch.randn(4, 200, 288).bfloat16()
     b = quantize(w, scheme).mT if stored == "[E, N, K]" else quantize(w.mT, scheme, parts=2)
     inputs = {"a": torch.randn(90, 288).bfloat16(), "b": b, "bias": torch.randn(4, 200).bfloat16()}
-    check("grouped_gemm", backend, device, inputs | {"counts": torch.tensor([3, 0, 70, 17])})
+    check("grouped_gemm", device, inputs | {"counts": torch.tensor([3, 0, 70, 17])})
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("ranks", [2, 8])
-def test_shards_that_cut_blocks(backend, device, scheme, ranks):
+def test_shards_that_cut_blocks(device, scheme, ranks):
     inputs = with_quantized(make_experts(5, 128, 464 * ranks // 2, 2, 2), scheme)
     for rank in (1, ranks - 1):
         shards = {"w1": inputs["w1"].shard(1, rank, ranks, gated=True), "w2": inputs["w2"].shard(2, rank, ranks)}
-        check("experts", backend, device, inputs | shards)
+        check("experts", device, inputs | shards)
 
 
 @pytest.mark.parametrize("scheme", ["fp8_block", "nvfp4", "int4+zeros"])
 @pytest.mark.parametrize("layout", ["transposed", "padded", "unaligned", "strided"])
-def test_any_strides(backend, device, scheme, layout):
+def test_any_strides(device, scheme, layout):
     def rearranged(q):
         def move(t):
             bits = t.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[t.itemsize])

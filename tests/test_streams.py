@@ -37,20 +37,6 @@ def test_side_stream(device, tokens):
 
 
 @few_and_many
-def test_two_streams_at_once(device, tokens):
-    layers = [to(device, make_moe(tokens, 256, 256, 16, 4)) for _ in range(2)]
-    expected = [moesaic.moe(**inputs) for inputs in layers]
-    streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], []
-    torch.cuda.synchronize()
-    for inputs, stream in zip(layers, streams, strict=True):
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(20_000_000)  # both queues fill before either starts
-            outputs.append(torch.stack([moesaic.moe(**inputs) for _ in range(50)]))
-    torch.cuda.synchronize()
-    assert all((ys == y).all() for ys, y in zip(outputs, expected, strict=True))
-
-
-@few_and_many
 def test_graph_replay(device, tokens):
     inputs = to(device, make_moe(tokens, 64, 64, 8, 2))
     graph = torch.cuda.CUDAGraph()

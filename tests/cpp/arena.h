@@ -10,7 +10,6 @@ namespace moesaic::test {
 
 using Shape = std::initializer_list<std::int64_t>;
 
-// The host may touch the memory between calls to synchronize() and the next operator.
 class Arena {
  public:
   explicit Arena(DeviceType device) : device_{device} {}
@@ -19,7 +18,6 @@ class Arena {
   // A dense tensor of fp32, bf16 or int32, with every bit set: NaN, or -1.
   Tensor tensor(DType dtype, Shape shape);
 
-  void synchronize() const;
   [[nodiscard]] bool bands_are_intact() const;
 
  private:
@@ -32,7 +30,7 @@ class Arena {
   std::vector<Block> blocks_;
 };
 
-// The elements of a dense tensor. bf16 values must need no rounding.
+// The elements of a dense tensor. bf16 values must need no rounding. Both wait for the default stream.
 std::vector<double> read(const Tensor& tensor);
 void write(const Tensor& tensor, const std::vector<double>& values);
 std::size_t count(const Tensor& tensor);

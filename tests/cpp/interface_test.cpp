@@ -65,7 +65,6 @@ class Interface : public testing::TestWithParam<BackendInfo> {
     context.workspace_bytes = workspace_size(args, context);
     context.workspace = static_cast<char*>(arena_.allocate(context.workspace_bytes + 1, garbage)) + 1;
     op(args, context);
-    arena_.synchronize();
   }
 
   // NaN equals nothing, so this also shows that every element is written.
