@@ -1,4 +1,4 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
              OPTIONAL_COMPONENTS Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED HINTS ${Python_SITELIB}/nanobind/cmake)
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED HINTS ${Python_SITELIB} PATH_SUFFIXES tvm_ffi/include)

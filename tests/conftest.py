@@ -29,6 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
     if config.getoption("--require-gpu") and not HAS_GPU:
         raise pytest.UsageError("no GPU can run this build; see `moesaic info`")
 

@@ -202,8 +202,7 @@ TEST_P(Interface, RefusesBeforeItWrites) {
 
 INSTANTIATE_TEST_SUITE_P(, Interface, testing::ValuesIn(backends()), [](const auto& info) {
   std::string name = (info.param.device == DeviceType::kCuda ? "cuda_" : "cpu_") + std::string(info.param.name);
-  std::replace_if(
-      name.begin(), name.end(), [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
+  std::replace_if(name.begin(), name.end(), [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
   return name;
 });
 
