@@ -37,7 +37,8 @@ class Backend {
   virtual void slot_dots(Run& run, const SlotDots& step) const = 0;
   virtual void route_backward(Run& run, const RouteBackward& step) const = 0;
 
-  // The two below are where a back end fuses steps. up.out is down.in, dense, and nobody else reads it.
+  // The two below are where a back end fuses steps. up.out is down.in, and nobody else reads it. It and down.out are
+  // dense, and down.out is as wide as up.in and has at least its rows.
   virtual void project(Run& run, const Gemm& up, const Gemm& down) const {
     gemm(run, up);
     gemm(run, down);

@@ -1,6 +1,7 @@
 // The router's product. There are few experts, so a small batch can fill the GPU only by splitting the depth, and a
 // token's logits must not depend on that. The depth is therefore always cut into the same segments, whose sums are
-// added in order: by the one block that makes them all, or by a second launch after each has had a block of its own.
+// added in order: by the one block that makes them all, by a block that has a warp for each, or by a second launch
+// after each has had a block of its own.
 #include "cuda/operands.cuh"
 #include "cuda/portable.h"
 
@@ -10,10 +11,12 @@ namespace {
 constexpr int kMostSegments = 8;
 constexpr int kSegmentUnit = 128;  // a multiple of every tile's depth
 constexpr int kAddingThreads = 128;
+constexpr int kPiece = 8;
 
 struct Plan {
   int segment = 0;
   int segments = 0;
+  int experts = 0;  // in a block of multiply_few()
   int expert_tiles = 0;
   bool chunked_router = false;
   bool chunked_x = false;
@@ -83,6 +86,72 @@ __global__ void __launch_bounds__(kAddingThreads) add_segments(const __grid_cons
   step.out.row<float>(0)[index] = with_bias(step, expert, sum);
 }
 
+// For a few tokens, straight from global memory into registers: a block takes kPiece tokens and `plan.experts` experts.
+// A lane reads four neighbouring inputs of each 16, which are added in one step whatever their order.
+template <class Element>
+__global__ void __launch_bounds__(kMostSegments* kWarpSize)
+    multiply_few(const __grid_constant__ Logits step, const Plan plan) {
+  constexpr int kBatch = 32;
+  __shared__ float2 partials[kMostSegments][kWarpSize];
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  const int lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const int first_expert = static_cast<int>(blockIdx.x) * plan.experts;
+  const int experts = min(plan.experts, static_cast<int>(step.out.columns) - first_expert);
+  const int token = static_cast<int>(blockIdx.y) * kPiece + lane / 4;
+  const int begin = warp * plan.segment;
+  const int depth = min(plan.segment, static_cast<int>(step.x.columns) - begin);
+  const Element* router = step.router.row<Element>(first_expert + lane / 4) + begin;
+  const Element* x = step.x.row<Element>(token) + begin;
+  const int router_depth = lane / 4 < experts ? depth : 0;
+  const int x_depth = token < step.out.rows ? depth : 0;
+  // L2 is coherent, so this is safe while an earlier kernel may still be writing.
+  for (int at = lane % 4 * 32; at < router_depth; at += 128)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(router + at));
+  await_previous_kernel();
+
+  float sums[4] = {};
+#pragma unroll 1
+  for (int first = 0; first < depth; first += 16 * kBatch) {
+    uint2 weights[kBatch] = {};
+    uint2 inputs[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int at = first + 16 * i + lane % 4 * 4;
+      if (at < router_depth) weights[i] = *reinterpret_cast<const uint2*>(router + at);
+      if (at < x_depth) inputs[i] = *reinterpret_cast<const uint2*>(x + at);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i % 8 == 0 && first + 16 * i >= depth) break;
+      mma<Element>(sums, {inputs[i].x, 0, inputs[i].y, 0}, weights[i].x, weights[i].y);
+    }
+  }
+  partials[warp][lane] = {sums[0], sums[1]};
+  __syncthreads();
+
+  const int expert = lane % 4 * 2 + warp;
+  if (warp >= 2 || expert >= experts || token >= step.out.rows) return;
+  float sum = 0;
+  for (const auto& partial : partials) sum += warp == 0 ? partial[lane].x : partial[lane].y;
+  step.out.row<float>(token)[first_expert + expert] = with_bias(step, first_expert + expert, sum);
+}
+
+// Returns false if multiply_few() cannot take the step, or would need more blocks than run at once.
+template <class Element>
+bool launch_few(const Run& run, const Logits& step, Plan plan, int multiprocessors) {
+  if constexpr (sizeof(Element) == 2) {
+    if (!has_chunks<Element>(step.router, false) || !has_chunks<Element>(step.x, false)) return false;
+    const int64_t pieces = ceil_div(step.out.rows, kPiece);
+    for (plan.experts = 1; plan.experts <= kPiece; plan.experts *= 2) {
+      const int64_t blocks = ceil_div(step.out.columns, plan.experts);
+      if (blocks * pieces > multiprocessors) continue;
+      launch(run, multiply_few<Element>, {dim3(blocks, pieces), kMostSegments * kWarpSize}, step, plan);
+      return true;
+    }
+  }
+  return false;
+}
+
 template <class Tile>
 int64_t tiles_of(const Logits& step) {
   return ceil_div(step.out.columns, Tile::kLeft) * ceil_div(step.out.rows, Tile::kRight);
@@ -113,6 +182,7 @@ void Portable::logits(Run& run, const Logits& step) const {
   plan.segments = static_cast<int>(ceil_div(step.x.columns, plan.segment));
   const int multiprocessors = device_facts(run.device()).multiprocessors;
   with_element(step.x.dtype == step.router.dtype ? step.x.dtype : DType::kFloat32, [&]<class Element>(Element) {
+    if (launch_few<Element>(run, step, plan, multiprocessors)) return;
     if (tiles_of<NarrowTile<Element>>(step) * plan.segments <= 2 * multiprocessors) {
       launch_logits<NarrowTile<Element>>(run, step, plan, plan.segments > 1);
     } else {

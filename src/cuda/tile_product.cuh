@@ -65,6 +65,22 @@ struct Panel {
 // Hides where a value came from, so that the compiler keeps it in a register and does not compute it again in a loop.
 __device__ __forceinline__ unsigned pinned(unsigned value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
 
+// d += a * b, for a piece of 16 x 8 that is 16 deep.
+template <class Element>
+__device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define MOESAIC_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<Element, __half>) {
+    MOESAIC_MMA("f16");
+  } else {
+    MOESAIC_MMA("bf16");
+  }
+#undef MOESAIC_MMA
+}
+
 // A tile's sums, in the layout of mma.m16n8k16: lane 4 * g + t has the left rows g and g + 8 and the right rows 2 * t
 // and 2 * t + 1 of each piece of 16 x 8.
 template <class Tile>
@@ -140,20 +156,6 @@ class Sums {
     }
   }
 
-  static __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define MOESAIC_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (std::is_same_v<typename Tile::Element, __half>) {
-      MOESAIC_MMA("f16");
-    } else {
-      MOESAIC_MMA("bf16");
-    }
-#undef MOESAIC_MMA
-  }
-
   template <class Left, class Right>
   __device__ __forceinline__ void add_halves(unsigned left, unsigned right) {
     const unsigned odd_quarter = lane() / 8 % 2;
@@ -170,8 +172,8 @@ class Sums {
         load_square<Right>(b, right, first_right(), j, slice, late_quarter, odd_quarter);
 #pragma unroll
         for (int i = 0; i < kLeftPieces; ++i) {
-          mma(sums_[i][2 * j], a[i], b[0], b[1]);
-          mma(sums_[i][2 * j + 1], a[i], b[2], b[3]);
+          mma<typename Tile::Element>(sums_[i][2 * j], a[i], b[0], b[1]);
+          mma<typename Tile::Element>(sums_[i][2 * j + 1], a[i], b[2], b[3]);
         }
       }
     }

@@ -2,22 +2,16 @@
 //
 //   codes ----TMA------------> stage --+
 //                                      +--> decode, subtract, scale --> wgmma's register operand
-//   scales --two warps, as 16 bits ---+
+//   scales --scale_loader.cuh-+
 //
-// Scales cannot come by TMA, since their rows are seldom a multiple of 16 bytes. What scales a whole row is applied to
-// the sums instead, in fp32.
+// What scales a whole row is applied to the sums instead, in fp32.
 #pragma once
 
-#include <cuda_fp8.h>
-
-#include "cuda/sm90/decoders.cuh"
+#include "cuda/sm90/scale_loader.cuh"
 #include "cuda/sm90/token_loader.cuh"
-#include "cuda/sm90/weight_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
 
-// Needs contiguous rows of scales and zeros, and blocks whose width is a power of two, 16 or more, or else one block to
-// a row.
 template <class ElementType, Format kFormat, class Shape>
 struct DecodedWeights {
   using Element = ElementType;
@@ -26,40 +20,10 @@ struct DecodedWeights {
   using Codes = typename Decoder::Codes;
   using Loader = WeightLoader<Tile, Codec<kFormat>::kBits>;
   using Tokens = TokenLoader<Tile, false, 1>;
-  static constexpr int kScaleThreads = 2 * kWarpSize;
-  static constexpr int kUnits = Tile::kDepth / (2 * kMmaDepth);  // a unit is two multiplies deep
-
-  // For each unit and row, the scales of its two multiplies and then likewise the zeros. A math thread's two rows are
-  // neighbours here.
-  struct Scales {
-    Pair<Element> entries[Decoder::kHasZeros ? 2 : 1][kUnits][Tile::kRows];
-
-    static __device__ __forceinline__ int place(unsigned row) { return row / 16 * 16 + row % 8 * 2 + row / 8 % 2; }
-  };
-
-  template <class Ring>
-  static __device__ __forceinline__ void load_scales(const Pass& pass, const Work& work, int thread, Scales* stages,
-                                                     Ring& ring, typename Ring::Cursor& at) {
-    const auto load = [&](auto read) { load_scales_with(read, pass, work, thread, stages, ring, at); };
-    const DType dtype = pass.gemm.weights.scales.first.dtype;
-    // The usual types get a loop of their own.
-    if (kFormat == Format::kFp4 && dtype == DType::kFloat8E8M0) {
-      load([](const void* scales, int64_t index) {
-        return from_e8m0(__ldg(static_cast<const uint8_t*>(scales) + index));
-      });
-    } else if (kFormat == Format::kFp4 && dtype == DType::kFloat8E4M3) {
-      load([](const void* scales, int64_t index) {
-        return static_cast<float>(static_cast<const __nv_fp8_e4m3*>(scales)[index]);
-      });
-    } else if (kFormat == Format::kInt4 && element_size(dtype) == 2) {
-      load([dtype](const void* scales, int64_t index) {
-        const uint16_t bits = __ldg(static_cast<const uint16_t*>(scales) + index);
-        return dtype == DType::kBFloat16 ? from_bf16(bits) : from_fp16(bits);
-      });
-    } else {
-      load([dtype](const void* scales, int64_t index) { return load_scale(scales, dtype, index); });
-    }
-  }
+  using BlockScales = ScaleLoader<Element, Decoder, Tile, Tile::kSlabs * Tile::kResident == 1 ? 6 : 2>;
+  using Scales = typename BlockScales::Stage;
+  static constexpr int kScaleThreads = BlockScales::kThreads;
+  static constexpr int kUnits = BlockScales::kUnits;
 
   static __device__ __forceinline__ void prefetch(const Gemm& /*gemm*/, const Work& /*work*/, int /*thread*/) {}
 
@@ -71,7 +35,7 @@ struct DecodedWeights {
     // Fragments go in batches of two, and each batch is decoded while the one before it is being multiplied.
     template <int kWidth, class Callback>
     __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const typename Loader::Stage& stage,
-                                             uint64_t tokens, const Scales& scales, int step,
+                                             uint64_t tokens, const Scales& scales, int /*step*/,
                                              Callback previous_retired) const {
       constexpr int kUnrolled = Tile::kSlabs == 1 ? kUnits : 1;
       Batch batch;
@@ -92,7 +56,7 @@ struct DecodedWeights {
           for (int i = first; i < first + 2; ++i) {
             const unsigned k = 2 * unit + k_of(i);
             const uint64_t b = tokens + descriptor_offset<Major::K>(k, Tile::kTokens);
-            Wgmma<Element, kWidth>::run(sums[slab_of(i)], fragments[i % 2], b, k_of(i) > 0 || step + unit > 0);
+            Wgmma<Element, kWidth>::run(sums[slab_of(i)], fragments[i % 2], b);
           }
           cute::warpgroup_commit_batch();
           cute::warpgroup_wait<1>();
@@ -133,12 +97,9 @@ struct DecodedWeights {
           batch.codes[i % 2][j] = *reinterpret_cast<const Codes*>(vector + byte % kVectorBytes);
         }
         if (k_of(i) != 0) continue;
-        const auto entry = [&](int kind) {
-          return *reinterpret_cast<const uint2*>(
-              &scales.entries[kind][unit][Scales::place(row) + slab_of(i) * kMmaRows]);
-        };
-        batch.scales[slab_of(i)] = entry(0);
-        if constexpr (Decoder::kHasZeros) batch.zeros[slab_of(i)] = entry(1);
+        const unsigned entry = BlockScales::entry_of(row) + slab_of(i) * kMmaRows / 2;
+        batch.scales[slab_of(i)] = scales.planes[0][unit][entry];
+        if constexpr (Decoder::kHasZeros) batch.zeros[slab_of(i)] = scales.planes[1][unit][entry];
       }
     }
 
@@ -163,73 +124,6 @@ struct DecodedWeights {
     const Work& work_;
     unsigned thread_;
   };
-
- private:
-  static constexpr int kRowsPerThread = Tile::kRows / kScaleThreads;
-
-  // A stage's entries for one row, from value(block). Inputs past the end take the last block's.
-  template <class Value>
-  static __device__ __forceinline__ void read_entries(const WeightStack& weights, int step, Value value,
-                                                      uint32_t (&entries)[kUnits]) {
-    const int shift = __ffs(weights.block_columns) - 1;
-    const int last = static_cast<int>(weights.scales.first.columns) - 1;
-    const auto value_at = [&](int k) {
-      return value(min((weights.column_offset + step * Tile::kDepth + k * kMmaDepth) >> shift, last));
-    };
-    if ((weights.block_columns | weights.column_offset) % (2 * kMmaDepth) == 0) {
-      float values[kUnits];
-#pragma unroll
-      for (int unit = 0; unit < kUnits; ++unit) values[unit] = value_at(2 * unit);
-#pragma unroll
-      for (int unit = 0; unit < kUnits; ++unit) entries[unit] = pack_pair<Element>(values[unit], values[unit]);
-    } else {
-#pragma unroll
-      for (int unit = 0; unit < kUnits; ++unit)
-        entries[unit] = pack_pair<Element>(value_at(2 * unit), value_at(2 * unit + 1));
-    }
-  }
-
-  template <class Read, class Ring>
-  static __device__ __forceinline__ void load_scales_with(Read read, const Pass& pass, const Work& work, int thread,
-                                                          Scales* stages, Ring& ring, typename Ring::Cursor& at) {
-    const WeightStack& weights = pass.gemm.weights;
-    RowScales rows[kRowsPerThread];
-    uint32_t entries[kRowsPerThread][2][kUnits];
-#pragma unroll
-    for (int i = 0; i < kRowsPerThread; ++i) {
-      const int output = Tile::output_of(pass.gemm, work.block, i * kScaleThreads + thread);
-      rows[i] = row_scales(weights, work.expert, max(output, 0));
-      prefetch_scales(weights, rows[i]);
-      for (uint32_t& entry : entries[i][0]) entry = pack_pair<Element>(Decoder::kScaleFactor, Decoder::kScaleFactor);
-      if constexpr (Decoder::kHasZeros) {
-        for (uint32_t& entry : entries[i][1]) entry = pack_pair<Element>(Decoder::kRawZero, Decoder::kRawZero);
-      }
-    }
-    const int steps = pass.steps;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, at.advance()) {
-#pragma unroll
-      for (int i = 0; i < kRowsPerThread; ++i) {
-        const auto scale = [&](int block) { return read(rows[i].scales, block) * Decoder::kScaleFactor; };
-        if (!scales_whole_rows(weights)) read_entries(weights, step, scale, entries[i][0]);
-        if constexpr (Decoder::kHasZeros) {
-          const auto zero = [&](int block) { return static_cast<float>(rows[i].zeros[block]) + Decoder::kRawZero; };
-          if (weights.zeros) read_entries(weights, step, zero, entries[i][1]);
-        }
-      }
-      ring.await_free(at);
-#pragma unroll
-      for (int i = 0; i < kRowsPerThread; ++i) {
-#pragma unroll
-        for (int entry = 0; entry < (Decoder::kHasZeros ? 2 : 1) * kUnits; ++entry) {
-          stages[at.slot].entries[entry / kUnits][entry % kUnits][Scales::place(thread) + i * kScaleThreads] =
-              bit_cast<Pair<Element>>(entries[i][entry / kUnits][entry % kUnits]);
-        }
-      }
-      __syncwarp();
-      if (lane() == 0) ring.filled(at);
-    }
-  }
 };
 
 }  // namespace moesaic::cuda::sm90

@@ -25,6 +25,7 @@ template <class Element>
 struct PairDecoder<Format::kFp4, Element> {
   using Codes = uint8_t;
   static constexpr bool kHasZeros = false;
+  static constexpr float kRawZero = 0;
   static constexpr bool kHalf = std::is_same_v<Element, __half>;
   // A bf16 scale can make up for most of the missing exponent bias, and the sums for the rest. fp16 lacks the range.
   static constexpr float kScaleFactor = kHalf ? 1.F : 0x1p94F;

@@ -78,7 +78,7 @@ class Epilogue {
                                     reinterpret_cast<cute::uint128_t&>(at(token, piece)));
     }
 
-    // Calls visit(turn, vector) for this thread's share of the staged chunk.
+    // Calls visit(turn, vector, whether its token exists) for this thread's share of the staged chunk.
     template <class Visit>
     __device__ __forceinline__ void read(Visit visit) {
       sync_threads(kMathBarrier, Tile::kMathThreads);
@@ -86,16 +86,14 @@ class Epilogue {
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) vectors[turn] = at(first_token_ + turn * kStride, piece_);
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if (turn * kStride < tokens_left_) visit(turn, vectors[turn]);
-      }
+      for (int turn = 0; turn < kTurns; ++turn) visit(turn, vectors[turn], turn * kStride < tokens_left_);
       buffer_ ^= 1;
     }
 
     // Writes the staged chunk, `shift` columns to the right.
     __device__ __forceinline__ void write(int shift = 0) {
-      read([&](int turn, uint4 vector) {
-        if (shift < columns_left_) __stcg(reinterpret_cast<uint4*>(next_ + turn * step_ + shift), vector);
+      read([&](int turn, uint4 vector, bool exists) {
+        if (exists && shift < columns_left_) __stcg(reinterpret_cast<uint4*>(next_ + turn * step_ + shift), vector);
       });
     }
 
@@ -206,9 +204,9 @@ class Epilogue {
     if constexpr (kWritesFp8) {
       static_assert(kPieces == kFp8Lanes);
       if (pass_.output_scales) {
-        return writer.read([&](int turn, uint4 vector) {
+        return writer.read([&](int turn, uint4 vector, bool exists) {
           const int token = start + (turn * Tile::kMathThreads + thread_) / kPieces;
-          store_fp8<Element>(vector, gemm_.out, pass_.output_scales, work_.first_row + token, column);
+          store_fp8<Element>(vector, gemm_.out, pass_.output_scales, work_.first_row + token, column, exists);
         });
       }
     }

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads) quantise_kernel(const Matrix in, con
   }
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (first_row + i < in.rows) store_fp8<Element>(vectors[i], codes, scales, first_row + i, column);
+    store_fp8<Element>(vectors[i], codes, scales, first_row + i, column, first_row + i < in.rows);
   }
 }
 

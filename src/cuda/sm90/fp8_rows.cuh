@@ -20,9 +20,9 @@ struct Fp8Vector {
   float scale;
 };
 
-// Half a warp quantises one group, a vector to a lane. A NaN or an infinity makes the scale one too.
+// Each half of a warp quantises one group, a vector to a lane. A NaN or an infinity makes the scale one too.
 template <class Element>
-__device__ __forceinline__ Fp8Vector quantise_fp8(uint4 vector, unsigned lanes = kAllLanes) {
+__device__ __forceinline__ Fp8Vector quantise_fp8(uint4 vector) {
   constexpr float kLargestCode = 448;
   constexpr uint32_t kMagnitudes = 0x7fff7fffU;
   uint32_t largest = __vmaxu2(__vmaxu2(vector.x & kMagnitudes, vector.y & kMagnitudes),
@@ -30,7 +30,7 @@ __device__ __forceinline__ Fp8Vector quantise_fp8(uint4 vector, unsigned lanes =
   largest = max(largest & 0xffffU, largest >> 16);
 #pragma unroll
   for (int distance = 1; distance < kFp8Lanes; distance *= 2)
-    largest = max(largest, __shfl_xor_sync(lanes, largest, distance));
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
   const float scale = Math<float>::at_least(unpack_pair<Element>(largest).x, 0x1p-100F) * (1 / kLargestCode);
   const float inverse = Math<float>::reciprocal(scale);
   float v[8];
@@ -41,12 +41,12 @@ __device__ __forceinline__ Fp8Vector quantise_fp8(uint4 vector, unsigned lanes =
   return {{four(0), four(4)}, scale};
 }
 
-// Half a warp stores one group of a row. Columns past the row's end count as zero.
+// Each half of a warp stores one group of a row, if that row `exists`. Columns past the row's end count as zero.
 template <class Element>
 __device__ __forceinline__ void store_fp8(uint4 vector, const Matrix& codes, const Matrix& scales, int64_t row,
-                                          int column) {
-  const bool inside = column < codes.columns;
-  const Fp8Vector result = quantise_fp8<Element>(inside ? vector : uint4{}, 0xffffU << (threadIdx.x & kFp8Lanes));
+                                          int column, bool exists) {
+  const bool inside = exists && column < codes.columns;
+  const Fp8Vector result = quantise_fp8<Element>(inside ? vector : uint4{});
   if (!inside) return;
   *reinterpret_cast<uint2*>(codes.row<uint8_t>(row) + column) = result.codes;
   if (column % kFp8Group == 0) scales.row<float>(row)[column / kFp8Group] = result.scale;

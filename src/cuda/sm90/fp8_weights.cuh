@@ -54,16 +54,23 @@ struct Fp8Weights {
         const float upper = __shfl_sync(kAllLanes, scales_[slab], step % kWarpSize);
         const float lower = Tile::kSlabs == 1 ? __shfl_sync(kAllLanes, scales_[1], step % kWarpSize) : upper;
         if (slab == 0) previous_retired();
+        // The tokens' scales are read kAhead vectors before their use, and the first ones during the multiplies.
+        constexpr int kVectors = kWidth / 16;
+        constexpr int kAhead = std::min(kVectors, 3);
+        const auto* source = reinterpret_cast<const float4*>(token_scales.data()) + thread_ % 4;
+        float4 vectors[kVectors];
+#pragma unroll
+        for (int v = 0; v < kAhead; ++v) vectors[v] = source[4 * v];
         cute::warpgroup_wait<0>();
         fence_sums<kWidth / 2>(partial_);
 #pragma unroll
-        for (int i = 0; i < kWidth / 2; i += 8) {
-          const float4 four = *reinterpret_cast<const float4*>(&token_scales[i * 2 + thread_ % 4 * 4]);
-          const float own[] = {four.x, four.y, four.z, four.w};
+        for (int v = 0; v < kVectors; ++v) {
+          if (v + kAhead < kVectors) vectors[v + kAhead] = source[4 * (v + kAhead)];
+          const float own[] = {vectors[v].x, vectors[v].y, vectors[v].z, vectors[v].w};
 #pragma unroll
           for (int j = 0; j < 8; ++j) {
             const float factor = own[j / 4 * 2 + j % 2] * (j / 2 % 2 == 0 ? upper : lower);
-            sums[slab][i + j] = fmaf(partial_[i + j], factor, sums[slab][i + j]);
+            sums[slab][8 * v + j] = fmaf(partial_[8 * v + j], factor, sums[slab][8 * v + j]);
           }
         }
       }

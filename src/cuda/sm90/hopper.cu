@@ -25,14 +25,17 @@ Stack as_stored(const WeightStack& weights) {
   return stack;
 }
 
-// What fp8_weights.cuh and decoded_weights.cuh need of the blocks.
+// What fp8_weights.cuh and scale_loader.cuh need of the blocks.
 bool fits_policy(const Gemm& step) {
   const WeightStack& w = step.weights;
   if (w.format == Format::kPlain) return true;
   if (w.transposed || w.scales.first.column_stride != 1 || (w.zeros && w.zeros.first.column_stride != 1)) return false;
-  if (w.scales.first.columns == 1) return true;
-  if (w.format != Format::kFp8)
-    return shares_scale(w, 16) && std::has_single_bit(static_cast<uint32_t>(w.block_columns));
+  if (w.scales.first.columns == 1 && !w.zeros) return true;
+  if (w.format != Format::kFp8) {
+    const bool has_plain_blocks = shares_scale(w, 16) && std::has_single_bit(static_cast<uint32_t>(w.block_columns));
+    return w.block_rows == 1 && (w.scales.first.columns == 1 || has_plain_blocks) &&
+           std::max(w.scales.first.row_stride, w.zeros.first.row_stride) < 1 << 30;
+  }
   const int64_t half = step.has_halves() ? w.outputs / 2 : 0;
   const int64_t part = w.parts > 1 ? rows_per_part(w) : 0;
   return w.block_columns == kFp8Group && w.column_offset == 0 && (w.block_rows | w.row_offset | half | part) % 16 == 0;
@@ -63,21 +66,29 @@ const Kernel& find_kernel(TileSize size, const WeightStack& weights) {
                                           : quantised_kernel<Element>(size, weights.format);
 }
 
-// Makes a job's passes read FP8 rows. Those between two passes take the place of the 16-bit ones, with room to spare.
-void use_fp8_rows(Run& run, Job& job) {
-  Pass& first = job.passes[0];
-  const Matrix in = first.gemm.in;
-  first.gemm.in = run.take(DType::kFloat8E4M3, in.rows, in.columns);
-  first.input_scales = run.take(DType::kFloat32, in.rows, ceil_div(in.columns, kFp8Group));
-  quantise_rows(run, in, first.gemm.in, first.input_scales);
-  if (job.pass_count == 1) return;
+// Makes a pass read FP8 codes that lie at `memory`, followed by their scales. They take less room than 16-bit rows.
+void read_fp8_rows(Pass& pass, void* memory) {
+  const Matrix in = pass.gemm.in;
+  pass.gemm.in = dense(memory, DType::kFloat8E4M3, in.rows, in.columns);
+  pass.input_scales = dense(pass.gemm.in.row<char>(in.rows), DType::kFloat32, in.rows, ceil_div(in.columns, kFp8Group));
+}
 
-  Pass& second = job.passes[1];
-  const Matrix between = first.gemm.out;
-  const Matrix codes = dense(between.data, DType::kFloat8E4M3, between.rows, between.columns);
-  first.gemm.out = second.gemm.in = codes;
-  first.output_scales = second.input_scales =
-      dense(codes.row<uint8_t>(codes.rows), DType::kFloat32, codes.rows, ceil_div(codes.columns, kFp8Group));
+// Two passes need no more memory for this. The first one's FP8 rows borrow the end of the second one's output.
+void use_fp8_rows(Run& run, Job& job) {
+  auto& [first, second] = job.passes;
+  const Matrix in = first.gemm.in;
+  const int64_t bytes = in.rows * (in.columns + ceil_div(in.columns, kFp8Group) * int64_t{sizeof(float)});
+  if (job.pass_count == 1) {
+    read_fp8_rows(first, run.take<char>(bytes));
+  } else {
+    const Matrix& out = second.gemm.out;
+    job.borrowed_rows = static_cast<int32_t>(ceil_div(bytes, out.columns * element_size(out.dtype)));
+    read_fp8_rows(first, out.row<uint16_t>(out.rows - job.borrowed_rows));
+    read_fp8_rows(second, first.gemm.out.data);
+    first.gemm.out = second.gemm.in;
+    first.output_scales = second.input_scales;
+  }
+  quantise_rows(run, in, first.gemm.in, first.input_scales);
 }
 
 // Lays out a job for these products and launches it. `job` comes with its small batch, if it has one.
@@ -89,7 +100,7 @@ void run_job(Run& run, const Kernel& kernel, Job& job, std::initializer_list<con
   job.counter_count = products.size() > 1 ? static_cast<int32_t>(most_groups) + 1 : 0;
   job.counters = run.take<uint32_t>(job.counter_count);
   for (const Gemm* gemm : products) job.passes[job.pass_count++].gemm = *gemm;
-  if (kernel.reads_fp8_rows) use_fp8_rows(run, job);
+  if (kernel.reads_fp8_rows && rows > 0) use_fp8_rows(run, job);
   if (run.dry() || rows == 0) return;
 
   int64_t most_tiles = 0;
@@ -103,7 +114,8 @@ void run_job(Run& run, const Kernel& kernel, Job& job, std::initializer_list<con
     if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
     most_tiles += most_groups * pass.blocks;
   }
-  kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, device_facts(run.device()).multiprocessors)));
+  const int places = device_facts(run.device()).multiprocessors * kernel.resident;
+  kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, places)));
 }
 
 bool is_small(const Layer& layer) {

@@ -47,6 +47,7 @@ struct Job {
   uint32_t* counters;
   int32_t counter_count;
   int32_t pass_count;
+  int32_t borrowed_rows;  // at the end of the second pass's output, which hold input of the first
   bool is_small;
   SmallBatch small;
   Pass passes[2];
@@ -54,9 +55,10 @@ struct Job {
 
 // A compiled variant of the kernel.
 struct Kernel {
-  int rows;    // weight rows in a tile
-  int tokens;  // the most tokens in a tile
-  int depth;   // inputs in a stage
+  int rows;      // weight rows in a tile
+  int tokens;    // the most tokens in a tile
+  int depth;     // inputs in a stage
+  int resident;  // blocks on one multiprocessor
   int weight_box_rows;
   int weight_box_bytes;
   bool pairs_runs;     // whether weights that have halves need make_pairing_map()

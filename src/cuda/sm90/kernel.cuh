@@ -23,12 +23,14 @@
 
 namespace moesaic::cuda::sm90 {
 
-inline constexpr int kMostSharedBytes = 227 * 1024;
+// A multiprocessor has 228 KB, of which the system takes 1 KB for each block.
+template <class Tile>
+inline constexpr int kMostSharedBytes = (228 / Tile::kResident - 1) * 1024;
 
 // A `Weights` policy (plain_weights.cuh, decoded_weights.cuh, fp8_weights.cuh) has:
 //   Element, Tile   the type of the rows, and a TileShape
 //   Loader, Tokens  a WeightLoader, and the class that loads token rows
-//   Scales          what a stage holds besides. Either Tokens fills it, or kScaleThreads threads in load_scales().
+//   Scales          what a stage holds besides. Either Tokens fills it, or kScaleThreads threads of BlockScales.
 //   prefetch()      called by the token warps for each tile
 //   Multiplier      made by each math thread for each tile: multiply() for each stage, and then finish()
 template <class Weights>
@@ -51,8 +53,9 @@ class Block {
     uint32_t ticket = 0;
     if (warp == 0) {
       ticket = open_queue(job);
+      clears_ = ticket == 0;
     } else if constexpr (kTakesSmall) {
-      if (job.is_small) tables_.fill(job.small, threadIdx.x - kWarpSize, kThreads - kWarpSize);
+      if (job.is_small) tables_.fill(job.small, warp - 1, kThreads / kWarpSize - 1);
     }
     __syncthreads();
 
@@ -84,12 +87,12 @@ class Block {
   static constexpr int kStageBytes =
       sizeof(typename Weights::Loader::Stage) + sizeof(typename Tokens::Stage) + sizeof(typename Weights::Scales);
   static constexpr int kOtherBytes = sizeof(typename Output::Staging) + sizeof(Tables) + 512;
-  static constexpr int kStages = std::min(14, (kMostSharedBytes - kOtherBytes) / kStageBytes);
+  static constexpr int kStages = std::min(14, (kMostSharedBytes<Tile> - kOtherBytes) / kStageBytes);
   using StageRing = Ring<kStages>;
   using WorkRing = Ring<kWorkSlots>;
 
   __device__ __forceinline__ void initialise(const Job& job) {
-    stage_ring_.initialise(1 + Tokens::kArrivals + kScaleWarps, Tile::kMathThreads / kWarpSize);
+    stage_ring_.initialise(1 + Tokens::kArrivals + (kScaleWarps > 0), Tile::kMathThreads / kWarpSize);
     work_ring_.initialise(1, (Tokens::kThreads + Tile::kMathThreads) / kWarpSize + kScaleWarps);
     if (lane() >= job.pass_count) return;
     cute::prefetch_tma_descriptor(&job.passes[lane()].weight_map);
@@ -171,6 +174,7 @@ class Block {
 
   __device__ __forceinline__ void load_tokens(const Job& job) {
     typename StageRing::Cursor at;
+    FirstPass<Tokens::kReadsFp8Rows> first_pass;
     each_tile([&](const Work& work) {
       const Pass& pass = job.passes[work.pass];
       const int32_t* slots = pass.gemm.slots;
@@ -179,7 +183,7 @@ class Block {
       }
       Weights::prefetch(pass.gemm, work, threadIdx.x - kWarpSize);
       const Tokens tokens(pass, work, slots, threadIdx.x - kWarpSize);
-      if (work.pass == 1) await_stored(job.counters + work.group, job.passes[0].blocks);
+      if (work.pass == 1) first_pass.await(job, work);
       __syncwarp();
       if constexpr (kScaleWarps > 0) {
         tokens.load_all(tokens_, nullptr, stage_ring_, at);
@@ -193,8 +197,8 @@ class Block {
   __device__ __forceinline__ void load_scales(const Job& job) {
     typename StageRing::Cursor at;
     each_tile([&](const Work& work) {
-      Weights::load_scales(job.passes[work.pass], work, threadIdx.x - kWarpSize - Tokens::kThreads, scales_,
-                           stage_ring_, at);
+      typename Weights::BlockScales(job.passes[work.pass], work, threadIdx.x - kWarpSize - Tokens::kThreads)
+          .load_all(scales_, stage_ring_, at);
     });
   }
 
@@ -206,7 +210,7 @@ class Block {
       if (rows <= kWidth - Tile::kUnit) return multiply<kWidth - Tile::kUnit>(sums, multiplier, rows, steps, at);
     }
 #pragma unroll
-    for (auto& slab : sums) fence_sums<kWidth / 2>(slab);
+    for (auto& slab : sums) fence_sums<Tile::kTokens / 2>(slab);
     int held = 0;                 // the oldest stage that this warp has not freed
     __builtin_assume(steps > 0);  // a path around the loop would make ptxas serialise wgmma
 #pragma unroll 1
@@ -223,7 +227,7 @@ class Block {
     __syncwarp();
     stage_ring_.drained(held);
 #pragma unroll
-    for (auto& slab : sums) fence_sums<kWidth / 2>(slab);
+    for (auto& slab : sums) fence_sums<Tile::kTokens / 2>(slab);
   }
 
   // For a team whose rows are all past the end of the weights, which leaves the tensor cores to the other.
@@ -240,6 +244,7 @@ class Block {
     const int thread = static_cast<int>(threadIdx.x) - kLoadThreads;
     typename StageRing::Cursor at;
     uint32_t last_pass_tiles = 0;
+    prepare_counters(job, thread);
     const Work& end = each_tile([&](const Work& work) {
       const Pass& pass = job.passes[uniform(work.pass)];
       Output(staging_, pass, work, unhoistable(thread)).prefetch();
@@ -265,6 +270,13 @@ class Block {
     }
   }
 
+  // Done by the math threads while the first stage is on its way.
+  __device__ __forceinline__ void prepare_counters(const Job& job, int thread) const {
+    if (job.counter_count == 0) return;
+    if (thread < kWarpSize) clears_ ? clear_counters(job) : await_cleared(job);
+    sync_threads(kMathBarrier, Tile::kMathThreads);
+  }
+
   static __device__ __forceinline__ void publish(uint32_t* counter, uint32_t tiles, int thread) {
     sync_threads(kMathBarrier, Tile::kMathThreads);
     if (thread == 0) count_stored(counter, tiles);
@@ -279,10 +291,12 @@ class Block {
   WorkRing work_ring_;
   Work works_[kWorkSlots];
   Tables tables_;
+  bool clears_;  // whether this block drew ticket 0
 };
 
 template <class Weights>
-__global__ __launch_bounds__(Block<Weights>::kThreads, 1) void persistent_gemm(const __grid_constant__ Job job) {
+__global__ __launch_bounds__(Block<Weights>::kThreads,
+                             Weights::Tile::kResident) void persistent_gemm(const __grid_constant__ Job job) {
   extern __shared__ __align__(1024) char shared_memory[];
   reinterpret_cast<Block<Weights>*>(shared_memory)->run(job);
 }
@@ -290,10 +304,11 @@ __global__ __launch_bounds__(Block<Weights>::kThreads, 1) void persistent_gemm(c
 template <class Weights>
 constexpr Kernel kernel_for() {
   using B = Block<Weights>;
-  static_assert(sizeof(B) <= kMostSharedBytes);
+  static_assert(sizeof(B) <= kMostSharedBytes<typename B::Tile>);
   return {B::Tile::kRows,
           B::Tile::kTokens,
           B::Tile::kDepth,
+          B::Tile::kResident,
           Weights::Loader::kBoxRows,
           Weights::Loader::kBoxBytes,
           B::Tile::kSlabs == 1,

@@ -24,7 +24,7 @@ struct PlainWeights {
 
     template <int kWidth, class Callback>
     __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const typename Loader::Stage& stage,
-                                             uint64_t tokens, const Scales& /*scales*/, int step,
+                                             uint64_t tokens, const Scales& /*scales*/, int /*step*/,
                                              Callback previous_retired) const {
       constexpr int kSlabBytes = kMmaRows * kLineBytes;
       const uint64_t weights = describe(stage.lines[0] + team_ * Tile::kSlabs * kSlabBytes);
@@ -35,7 +35,7 @@ struct PlainWeights {
         const uint64_t b = tokens + descriptor_offset<Major::K>(k, Tile::kTokens);
 #pragma unroll
         for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-          Wgmma<Element, kWidth, kMajor>::run(sums[slab], a + slab * kSlabBytes / 16, b, step > 0 || k > 0);
+          Wgmma<Element, kWidth, kMajor>::run(sums[slab], a + slab * kSlabBytes / 16, b);
         }
       }
       cute::warpgroup_commit_batch();

@@ -26,13 +26,9 @@ class QuantisingLoader {
         warp_(thread / kWarpSize),
         source_(source_row(pass.gemm, slots, work.first_row + min(lane(), rows_ - 1))) {}
 
-  // A slot of the ring always goes to the same warp, which therefore sees each of its laps.
   template <class Ring>
   __device__ __forceinline__ void load_all(Stage* stages, Scales* scales, Ring& ring, typename Ring::Cursor& at) const {
-    const int steps = pass_.steps;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, at.advance()) {
-      if (at.slot % kWarps != warp_) continue;
+    ring.template take_turns<kWarps>(warp_, pass_.steps, at, [&](int step) {
 #pragma unroll 1
       for (int first = 0; first < rows_; first += 2 * kInFlight) {
         uint4 vectors[kInFlight];
@@ -41,9 +37,7 @@ class QuantisingLoader {
         write(stages[at.slot], scales[at.slot], first, vectors);
       }
       ptx::fence_proxy_async(ptx::space_shared);
-      __syncwarp();
-      if (lane() == 0) ring.filled(at);
-    }
+    });
   }
 
  private:

@@ -22,35 +22,42 @@ using Counter = ::cuda::atomic_ref<uint32_t, ::cuda::thread_scope_device>;
 // One thread draws.
 __device__ __forceinline__ uint32_t draw_ticket(const Job& job) { return atomicAdd(&job.head->tickets, 1); }
 
-// A whole warp draws the block's first ticket. The counters are usable on return.
+// A whole warp draws the block's first ticket.
 __device__ __forceinline__ uint32_t open_queue(const Job& job) {
   uint32_t ticket = 0;
   if (lane() == 0) {
     QueueHead expected{};
     while (true) {
-      const QueueHead seen = atomicCAS(job.head, expected, QueueHead{kQueueStamp, 1, 1});
+      const QueueHead seen = atomicCAS(job.head, expected, QueueHead{kQueueStamp, 1, job.counter_count > 0});
       if (seen.stamp == expected.stamp && seen.tickets == expected.tickets && seen.clearing == expected.clearing) break;
       if (seen.stamp == kQueueStamp) {
         ticket = draw_ticket(job);
-        while (job.counter_count > 0 && Counter(job.head->clearing).load(::cuda::memory_order_acquire) != 0) {
-        }
         break;
       }
       expected = seen;
     }
   }
-  ticket = __shfl_sync(kAllLanes, ticket, 0);
-  if (ticket == 0 && job.counter_count > 0) {
-    for (int i = lane(); i < job.counter_count; i += kWarpSize) job.counters[i] = 0;
-    __syncwarp();
-    if (lane() == 0) Counter(job.head->clearing).store(0, ::cuda::memory_order_release);
-  }
-  return ticket;
+  return __shfl_sync(kAllLanes, ticket, 0);
 }
 
 // Every block draws exactly one ticket that is past the tiles.
 __device__ __forceinline__ void close_queue(const Job& job, uint32_t ticket, uint32_t tiles) {
-  if (ticket == tiles + gridDim.x - 1) *reinterpret_cast<uint4*>(job.head) = uint4{};
+  if (ticket != tiles + gridDim.x - 1) return;
+  job.head->stamp = 0;
+  job.head->tickets = 0;
+}
+
+// A whole warp of the block that drew ticket 0.
+__device__ __forceinline__ void clear_counters(const Job& job) {
+  for (int i = lane(); i < job.counter_count; i += kWarpSize) job.counters[i] = 0;
+  __syncwarp();
+  if (lane() == 0) Counter(job.head->clearing).store(0, ::cuda::memory_order_release);
+}
+
+// The counters are usable on return, in a block that has opened the queue.
+__device__ __forceinline__ void await_cleared(const Job& job) {
+  while (Counter(job.head->clearing).load(::cuda::memory_order_acquire) != 0) {
+  }
 }
 
 // One thread publishes the stores of all threads that it has synchronised with.
@@ -71,8 +78,30 @@ struct Work {
   int32_t block;
   int32_t group;  // numbered across all experts; after the last tile, how many tiles the last pass had
   int32_t first_row;
-  int32_t rows;  // 0 after the last tile
+  int32_t rows;    // 0 after the last tile
+  int32_t groups;  // of all experts, known in the second pass
   bool sole_group;
+};
+
+// What the warps that load a second-pass tile's rows wait for. Each thread keeps its own.
+template <bool kMayBorrow>
+class FirstPass {
+ public:
+  __device__ __forceinline__ void await(const Job& job, const Work& work) {
+    if (!cleared_) await_cleared(job);
+    cleared_ = true;
+    if (kMayBorrow && !finished_ && work.first_row + work.rows > job.passes[1].gemm.out.rows - job.borrowed_rows) {
+      for (int group = lane(); group < work.groups; group += kWarpSize)
+        await_stored(job.counters + group, job.passes[0].blocks);
+      finished_ = true;
+      __syncwarp();
+    }
+    await_stored(job.counters + work.group, job.passes[0].blocks);
+  }
+
+ private:
+  bool cleared_ = false;
+  bool finished_ = false;
 };
 
 // Where each expert's rows are.
@@ -107,6 +136,7 @@ class TileFinder {
       groups_end_ = __shfl_sync(kAllLanes, groups_end_, kWarpSize - 1);
       first_ += kWarpSize;
       if (first_ >= ranges_.count) {
+        pass_groups_ = groups_end_;
         pass_start_ += groups_end_ * blocks;
         if (++pass_ == job_.pass_count) return {.group = static_cast<int32_t>(groups_end_ * blocks)};
         first_ = 0;
@@ -144,6 +174,7 @@ class TileFinder {
               static_cast<int32_t>(first_group),
               __shfl_sync(kAllLanes, start_, holder),
               static_cast<int32_t>(rows),
+              static_cast<int32_t>(pass_groups_),
               groups == 1};
     if (groups == 1) return work;
 
@@ -167,6 +198,7 @@ class TileFinder {
   RowRanges ranges_;
   int32_t pass_ = 0;
   uint32_t pass_start_ = 0;
+  uint32_t pass_groups_ = 0;
   int32_t first_ = 0;
   // Of this lane's expert:
   int32_t start_ = 0;

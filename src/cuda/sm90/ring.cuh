@@ -3,6 +3,7 @@
 
 #include <cuda/ptx>
 
+#include "cuda/async_copy.cuh"
 #include "cuda/launch.cuh"
 
 namespace moesaic::cuda::sm90 {
@@ -12,10 +13,6 @@ namespace ptx = ::cuda::ptx;
 inline constexpr int kWarpgroupSize = 128;
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 // Tells the compiler that all lanes have the same value, so that wgmma's descriptors can stay in uniform registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
@@ -76,6 +73,19 @@ class Ring {
   // One arrival for the calling warp.
   __device__ __forceinline__ void drained(int slot) {
     if (lane() == 0) ptx::mbarrier_arrive(&free_[slot]);
+  }
+
+  // For kWarps warps that take turns to fill `count` slots: calls fill(index) for those of warp `warp`, and arrives
+  // once. A slot always goes to the same warp, which therefore sees each of its laps.
+  template <int kWarps, class Fill>
+  __device__ __forceinline__ void take_turns(int warp, int count, Cursor& at, Fill fill) {
+#pragma unroll 1
+    for (int index = 0; index < count; ++index, at.advance()) {
+      if (at.slot % kWarps != warp) continue;
+      fill(index);
+      __syncwarp();
+      if (lane() == 0) filled(at);
+    }
   }
 
  private:

@@ -14,14 +14,16 @@ inline constexpr int kSortBarrier = 2;
 
 class SmallBatchTables {
  public:
-  // `threads` threads, in whole warps, fill the tables. A barrier of the block follows.
-  __device__ __forceinline__ void fill(const SmallBatch& batch, int thread, int threads) {
+  // `warps` warps fill the tables. A barrier of the block follows.
+  __device__ __forceinline__ void fill(const SmallBatch& batch, int warp, int warps) {
+    const int thread = warp * kWarpSize + lane();
+    const int threads = warps * kWarpSize;
     const auto tokens = static_cast<int>(batch.ids.rows);
     const auto top_k = static_cast<int>(batch.ids.columns);
     const int slots = tokens * top_k;
     if (batch.routes) {
 #pragma unroll 1
-      for (int token = thread / kWarpSize; token < tokens; token += threads / kWarpSize) {
+      for (int token = warp; token < tokens; token += warps) {
         route_token(batch.route, token, weights_ + token * top_k, row_map_ + token * top_k);
         __syncwarp();
         for (int slot = token * top_k + lane(); slot < (token + 1) * top_k; slot += kWarpSize) {

@@ -8,13 +8,15 @@ namespace moesaic::cuda::sm90 {
 
 // Each of kTeams warpgroups multiplies kSlabs slabs of 64 weight rows by up to kTokens tokens. A stage of the pipeline
 // holds kDepth inputs of every row and token. A tile is multiplied at a width that is a multiple of kUnit.
-template <int kTeamCount, int kSlabCount, int kTokenCount, int kInputCount, int kWidthUnit = 16>
+// kResident blocks share a multiprocessor.
+template <int kTeamCount, int kSlabCount, int kTokenCount, int kInputCount, int kWidthUnit = 16, int kBlocks = 1>
 struct TileShape {
   static constexpr int kTeams = kTeamCount;
   static constexpr int kSlabs = kSlabCount;
   static constexpr int kTokens = kTokenCount;
   static constexpr int kDepth = kInputCount;
   static constexpr int kUnit = kWidthUnit;
+  static constexpr int kResident = kBlocks;
 
   static constexpr int kRows = kTeams * kSlabs * kMmaRows;
   static constexpr int kMathThreads = kTeams * kWarpgroupSize;
@@ -25,13 +27,20 @@ struct TileShape {
 
   using Sums = float[kSlabs][kTokens / 2];
 
-  // The output that row `row` of the tile computes, or -1 past the end of the weights.
-  static __device__ __forceinline__ int output_of(const Gemm& gemm, int block, int row) {
-    __builtin_assume(row >= 0);
-    const auto outputs = static_cast<int>(gemm.weights.outputs);
-    if (!gemm.has_halves()) return block * kRows + row < outputs ? block * kRows + row : -1;
-    const int channel = block * (kRows / 2) + row / (2 * kRun) * kRun + row % kRun;
-    return channel < outputs / 2 ? channel + row / kRun % 2 * (outputs / 2) : -1;
+  // Row `row` of the tile computes output first_output() + offset_of(row). Each bit of `row` adds its own part.
+  static __device__ __forceinline__ int first_output(const Gemm& gemm, int block) {
+    return block * (gemm.has_halves() ? kRows / 2 : kRows);
+  }
+  static __device__ __forceinline__ int offset_of(const Gemm& gemm, unsigned row) {
+    const int half = static_cast<int>(gemm.weights.outputs) / 2;
+    return gemm.has_halves() ? row / (2 * kRun) * kRun + row % kRun + row / kRun % 2 * half : row;
+  }
+
+  // That output, or -1 past the end of the weights.
+  static __device__ __forceinline__ int output_of(const Gemm& gemm, int block, unsigned row) {
+    const int first = first_output(gemm, block);
+    const int later = first + offset_of(gemm, gemm.has_halves() ? row | kRun : row);  // of a gate and its up
+    return static_cast<unsigned>(later) < gemm.weights.outputs ? first + offset_of(gemm, row) : -1;
   }
 
   // The first of the two tile rows, 8 apart, whose sums a math thread holds for one of its slabs.

@@ -53,7 +53,7 @@ struct Wgmma {
 
   // `a` is a descriptor, or this thread's Fragment of the operand.
   template <class A>
-  static __device__ __forceinline__ void run(float* sums, const A& a, uint64_t b, bool accumulate) {
+  static __device__ __forceinline__ void run(float* sums, const A& a, uint64_t b, bool accumulate = true) {
     run(sums, a, b, accumulate, std::make_index_sequence<kWidth / 2>());
   }
 

@@ -1,0 +1,144 @@
+// Brings the scales and zero points of a tile's blocks into the pipeline, as 16-bit values.
+//
+// They cannot come by TMA, since their rows are seldom a multiple of 16 bytes. They pass through registers instead, so
+// the warps take whole stages in turn to hide the latency.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "cuda/sm90/decoders.cuh"
+#include "cuda/sm90/weight_loader.cuh"
+
+namespace moesaic::cuda::sm90 {
+
+// Needs contiguous rows of values, one row for each row of weights, and blocks whose width is a power of two, 16 or
+// more. A scale for a whole row is left to scale_rows().
+template <class Element, class Decoder, class Tile, int kWarps>
+class ScaleLoader {
+ public:
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kUnits = Tile::kDepth / (2 * kMmaDepth);  // a unit is two multiplies deep
+
+  // An entry serves one unit of the two rows that a math thread has of a slab: a word for each row, and half of it for
+  // each multiply. The padding keeps the units of one store in different banks.
+  using Plane = uint2[kUnits][Tile::kRows / 2 + 16 / kUnits];
+  struct Stage {
+    Plane planes[Decoder::kHasZeros ? 2 : 1];  // scales, and then zeros
+  };
+  static __device__ __forceinline__ unsigned entry_of(unsigned row) { return row / 16 * 8 + row % 8; }
+
+  __device__ __forceinline__ ScaleLoader(const Pass& pass, const Work& work, int thread)
+      : pass_(pass),
+        weights_(pass.gemm.weights),
+        expert_(work.expert),
+        warp_(thread / kWarpSize),
+        first_output_(Tile::first_output(pass.gemm, work.block) + Tile::offset_of(pass.gemm, row_of(lane() / kUnits))) {
+  }
+
+  template <class Ring>
+  __device__ __forceinline__ void load_all(Stage* stages, Ring& ring, typename Ring::Cursor& at) const {
+    ring.template take_turns<kWarps>(warp_, pass_.steps, at, [&](int step) {
+#pragma unroll 1
+      for (int batch = 0; batch < kPlanes * kBatches; ++batch) {
+        const int plane = batch / kBatches;
+        const int first_entry = batch % kBatches * kTurns * kEntriesPerTurn;
+        uint2 entries[kTurns];
+        make_entries(plane, step, first_entry, entries);
+        ring.await_free(at);
+        uint2* target = stages[at.slot].planes[plane][lane() % kUnits] + first_entry + lane() / kUnits;
+#pragma unroll
+        for (int turn = 0; turn < kTurns; ++turn) target[turn * kEntriesPerTurn] = entries[turn];
+      }
+    });
+  }
+
+ private:
+  static constexpr int kPlanes = sizeof(Stage) / sizeof(Plane);
+  static constexpr int kTurns = 8;
+  static constexpr int kEntriesPerTurn = kWarpSize / kUnits;
+  static constexpr int kBatches = Tile::kRows / 2 / (kTurns * kEntriesPerTurn);
+  using Words = uint32_t[2 * kTurns];  // a lane's values for one multiply
+
+  static __device__ __forceinline__ int row_of(int entry) { return entry / 8 * 16 + entry % 8; }
+
+  __device__ __forceinline__ void make_entries(int plane, int step, int first_entry, uint2 (&entries)[kTurns]) const {
+    const Stack& values = plane == 0 ? weights_.scales : weights_.zeros;
+    Words first;
+    if (plane == 0 ? scales_whole_rows(weights_) : !values) {
+      const float constant = plane == 0 ? Decoder::kScaleFactor : Decoder::kRawZero;
+      for (uint32_t& word : first) word = pack_pair<Element>(constant, constant);
+    } else {
+      const int input = weights_.column_offset + step * Tile::kDepth + lane() % kUnits * 2 * kMmaDepth;
+      read(values, input, first_entry, first);
+      if (shares_scale_within_units()) {
+        widen(values.first.dtype, first);
+        for (uint32_t& word : first) word = pack_pair<Element>(__uint_as_float(word), __uint_as_float(word));
+      } else {
+        Words second;
+        read(values, input + kMmaDepth, first_entry, second);
+        widen(values.first.dtype, first);
+        widen(values.first.dtype, second);
+#pragma unroll
+        for (int i = 0; i < 2 * kTurns; ++i)
+          first[i] = pack_pair<Element>(__uint_as_float(first[i]), __uint_as_float(second[i]));
+      }
+    }
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) entries[turn] = {first[2 * turn], first[2 * turn + 1]};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool shares_scale_within_units() const {
+    return (weights_.block_columns | weights_.column_offset) % (2 * kMmaDepth) == 0;
+  }
+
+  // Rows and inputs past the end take the last one's value.
+  __device__ __forceinline__ void read(const Stack& values, int input, int first_entry, Words& words) const {
+    const Matrix& matrix = values.first;
+    const int size = element_size(matrix.dtype);
+    const int block = min(input >> (__ffs(weights_.block_columns) - 1), static_cast<int>(matrix.columns) - 1);
+    const char* column = static_cast<const char*>(matrix.data) + (expert_ * values.stride + block) * size;
+    const auto row_bytes = static_cast<uint32_t>(matrix.row_stride * size);
+    const uint32_t first = first_output_ + Tile::offset_of(pass_.gemm, row_of(first_entry));
+    const auto each_word = [&](auto load) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTurns; ++i) {
+        const uint32_t output = first + Tile::offset_of(pass_.gemm, row_of(i / 2 * kEntriesPerTurn) + i % 2 * 8);
+        load(words[i], column + uint64_t{min(output, static_cast<uint32_t>(matrix.rows) - 1)} * row_bytes);
+      }
+    };
+#define MOESAIC_LOAD(type) \
+  [](uint32_t& word, const char* at) { asm("ld.global.nc.L2::256B." type " %0, [%1];" : "=r"(word) : "l"(at)); }
+    size == 1   ? each_word(MOESAIC_LOAD("u8"))
+    : size == 2 ? each_word(MOESAIC_LOAD("u16"))
+                : each_word(MOESAIC_LOAD("u32"));
+#undef MOESAIC_LOAD
+  }
+
+  // From stored bits to the bits of the float that the decoder needs.
+  static __device__ __forceinline__ void widen(DType dtype, Words& words) {
+    const auto scales = [&](auto to_float) {
+#pragma unroll
+      for (uint32_t& word : words) word = __float_as_uint(to_float(word) * Decoder::kScaleFactor);
+    };
+    if (Decoder::kHasZeros && dtype == DType::kInt8) {
+#pragma unroll
+      for (uint32_t& word : words) word = __float_as_uint(static_cast<int8_t>(word) + Decoder::kRawZero);
+    } else if (dtype == DType::kFloat8E8M0) {
+      scales([](uint32_t bits) { return from_e8m0(bits); });
+    } else if (dtype == DType::kFloat8E4M3) {
+      scales([](uint32_t bits) { return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3)); });
+    } else if (dtype == DType::kFloat16) {
+      scales([](uint32_t bits) { return from_fp16(bits); });
+    } else {
+      scales([shift = dtype == DType::kFloat32 ? 0 : 16](uint32_t bits) { return __uint_as_float(bits << shift); });
+    }
+  }
+
+  const Pass& pass_;
+  const WeightStack& weights_;
+  int expert_;
+  int warp_;
+  uint32_t first_output_;  // of this lane's first entry
+};
+
+}  // namespace moesaic::cuda::sm90
