@@ -22,7 +22,7 @@ _ROUTING = (
     "float eps, Tensor? expert_scale, Tensor? ids, float jitter, int shared, Tensor? shared_weights"
 )
 _TRAINING = "bool recompute, Tensor? w1_buffer, Tensor? w2_buffer"
-_MOST_ROWS = 2**31 - 1
+_MOST_ROWS = 2**31 - 1 - 2**16
 _MOST_EXPERTS = 2**24
 
 
@@ -54,7 +54,7 @@ def _size(tensor: Tensor, axis: int) -> int:
     return tensor.shape[axis] if isinstance(tensor, Tensor) and axis < tensor.ndim else 0
 
 
-def _count(op: str, name: str, value: int, least: int = 0, most: int = _MOST_ROWS) -> int:
+def check_count(op: str, name: str, value: int, least: int = 0, most: int = _MOST_ROWS) -> int:
     """Checks an argument that sizes an output, before that output is allocated."""
     if not hasattr(value, "__index__"):
         raise TypeError(f"moesaic.{op}: {name} is of type {type(value).__name__}, expected an integer.")
@@ -69,8 +69,8 @@ def _like_first(x: Tensor, *_: Any) -> tuple[Tensor]:
 
 def _route_outputs(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
     ids, _, shared, _ = options[-4:]
-    _count("route", "top_k", top_k, least=1, most=_size(logits if ids is None else ids, 1))
-    shape = (_size(logits, 0), top_k + _count("route", "shared", shared, most=_MOST_EXPERTS))
+    check_count("route", "top_k", top_k, least=1, most=_size(logits if ids is None else ids, 1))
+    shape = (_size(logits, 0), top_k + check_count("route", "shared", shared, most=_MOST_EXPERTS))
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
@@ -81,10 +81,19 @@ def _weights_shape(data: Tensor, element: str | None, blocks: list[int] | None) 
 
 
 def _permute_outputs(
-    x: Tensor | None, ids: Tensor, experts: int, weights: Tensor | None, scales: Tensor | None, pad_to: int, *_: Any
+    x: Tensor | None,
+    ids: Tensor,
+    experts: int,
+    weights: Tensor | None,
+    scales: Tensor | None,
+    pad_to: int,
+    total: int | None,
+    *_: Any,
 ) -> tuple[Tensor | None, ...]:
-    _count("permute", "num_experts", experts, most=_MOST_EXPERTS)
-    _count("permute", "pad_to", pad_to, least=1)
+    check_count("permute", "num_experts", experts, most=_MOST_EXPERTS)
+    if total is not None:  # C++ knows it as num_experts
+        check_count("permute", "total_experts", total, least=experts)
+    check_count("permute", "pad_to", pad_to, least=1)
     slots = ids.numel()
     # permuted_rows() of the C++ interface, which cannot take the symbolic sizes of torch.compile.
     rows = slots if pad_to == 1 else (slots + torch.sym_min(slots, experts) * (pad_to - 1)) // pad_to * pad_to

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from moesaic._ops import check_count
 from moesaic.activation import Activation
 from moesaic.operators import activate, experts, moe, permute, route, router_logits
 
@@ -91,8 +92,8 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         for name, size in (("hidden", hidden), ("intermediate", intermediate), ("num_experts", num_experts)):
-            if size < 1:
-                raise ValueError(f"moesaic.MoE: {name} is {size}, expected 1 or more.")
+            check_count("MoE", name, size, least=1)
+        check_count("MoE", "shared_experts", shared_experts)
         route(torch.empty(0, num_experts, device="cpu"), top_k, **routing)  # refuses bad options now
         self.top_k, self.routing, self.recompute = top_k, routing, recompute
         self.activation = Activation.named(activation) if isinstance(activation, str) else activation

@@ -86,7 +86,7 @@ def quantize(
     matrices = w.unflatten(1, (parts, w.shape[1] // parts))
     experts, _, rows, columns = matrices.shape
     block_rows = recipe.block_rows or rows
-    block_columns = group_size or recipe.block_columns or columns
+    block_columns = min(group_size, columns) if group_size else recipe.block_columns or columns
     grid = (experts, parts, -(-rows // block_rows), -(-columns // block_columns))
 
     data = w.new_empty((experts, parts, rows, columns // encoder.per_byte), dtype=encoder.dtype)

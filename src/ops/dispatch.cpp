@@ -21,7 +21,7 @@ void run_layout(const Call& call, const DispatchLayoutArgs& args) {
   address.ids = check.input("ids", args.ids, kIndices, {{"T"}, {"k"}});
   const int64_t tokens = address.ids.rows;
   const int64_t top_k = address.ids.columns;
-  check.in_range("the number of ids, T * k,", tokens * top_k, 0);
+  count_slots(check, address.ids);
   address.placement = check_placement(check, args.placement);
   address.ranks = check.in_range("ranks", args.ranks, 1);
   address.capacity = check_capacity(check, args.capacity, tokens);

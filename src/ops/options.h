@@ -10,6 +10,11 @@ namespace moesaic {
 // Leaves the outputs for the caller to fill in.
 Route check_routing(const Checker& check, const Matrix& logits, const RouteOptions& options);
 
+// `ids` is [T, k], or a row map.
+inline int32_t count_slots(const Checker& check, const Matrix& ids) {
+  return check.in_range("the number of ids, T * k,", ids.rows * ids.columns, 0);
+}
+
 ExpertIds check_id_options(const Checker& check, const IdOptions& options, int64_t local_experts);
 
 void check_activation(const Checker& check, const Activation& activation);

@@ -9,7 +9,7 @@ constexpr int64_t kMaxExperts = 1 << 24;
 
 Sort size_sort(const Checker& check, const Matrix& ids, const ExpertIds& experts, int64_t pad_to) {
   Sort sort{ids, experts, check.in_range("pad_to", pad_to, 1)};
-  const int32_t slots = check.in_range("the number of ids, T * k,", ids.rows * ids.columns, 0);
+  const int32_t slots = count_slots(check, ids);
   sort.rows = check.in_range("the number of rows under pad_to", permuted_rows(slots, experts.local, pad_to), 0);
   return sort;
 }
@@ -53,6 +53,7 @@ void run_unpermute(const Call& call, const UnpermuteArgs& args) {
   Combine combine;
   combine.rows = check.input("rows", args.rows, kFloats, {{"R"}, {"H"}});
   combine.row_map = check.input("row_map", args.row_map, kIndices, {{"T"}, {"k"}});
+  count_slots(check, combine.row_map);
   const Axis tokens{"T", combine.row_map.rows};
   const Shape shape = {tokens, {"H", combine.rows.columns}};
   combine.weights = check.optional("weights", args.weights, kFloats, {tokens, {"k", combine.row_map.columns}});

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -38,6 +39,7 @@ FORMATS = ("plain", "fp8_block", "fp8", "mxfp4", "nvfp4", "int4", "int8")
 DEFAULT_MODEL = "qwen3-30b"
 GPU_TOKENS = (1, 4, 16, 80, 512, 2048, 8192)
 CPU_TOKENS = (1, 16, 512)
+MOST_VALUES = 10_000  # in a sweep, which would take hours
 
 
 def _numbers(text: str) -> list[int]:
@@ -46,6 +48,8 @@ def _numbers(text: str) -> list[int]:
         bounds = [int(bound) if bound.strip().isdecimal() else 0 for bound in item.split("-")]
         if len(bounds) > 2 or not 1 <= bounds[0] <= bounds[-1] <= LARGEST_SIZE:
             raise argparse.ArgumentTypeError(f"got {item!r}, expected a number or a range within 1-{LARGEST_SIZE}")
+        if len(numbers) + bounds[-1] - bounds[0] >= MOST_VALUES:
+            raise argparse.ArgumentTypeError(f"got more than {MOST_VALUES} values")
         numbers += range(bounds[0], bounds[-1] + 1)
     return numbers
 
@@ -103,6 +107,8 @@ def _models(options: argparse.Namespace) -> list[Model]:
     for source in options.models or [DEFAULT_MODEL]:
         models += [read_config(Path(source))] if Path(source).exists() else named(source)
     changes = {key: value for key in ("activation", "layout", "biases") if (value := getattr(options, key)) is not None}
+    if (count := math.prod(len(getattr(options, size) or [None]) for size in SIZES)) > MOST_VALUES:
+        raise ValueError(f"the lists of sizes make {count} combinations, expected at most {MOST_VALUES}")
     changed = []
     for model in models:
         for sizes in itertools.product(*(getattr(options, size) or [getattr(model, size)] for size in SIZES)):

@@ -57,7 +57,8 @@ class _Batch:
     def __init__(self, model: Model, settings: Settings, routing: str, mode: str, tokens: int, ranks: int) -> None:
         self.capacity = tokens if mode == "low-latency" else None
         most_rows = tokens * max(model.top_k, ranks if self.capacity else 0)
-        settings.machine.require_memory(5 * most_rows * model.hidden * settings.dtype.itemsize, model.name)
+        elements = 5 * most_rows * model.hidden + tokens * (32 * model.experts + 2 * ranks)
+        settings.machine.require_memory(elements * settings.dtype.itemsize, model.name)
         self.x = data.random_rows(tokens, model.hidden, settings)
         self.calls = [(self.x, ids, weights) for weights, ids in data.random_routings(model, settings, routing, tokens)]
         self.placement = Placement(model.experts, ranks).on(settings.device)
