@@ -184,6 +184,14 @@ def check_gradients(operator, device, inputs, typical=0.0):
     return {name: gradient.cpu() for name, gradient in actual.items()}
 
 
+def every_operator(x, w1, w2, logits, top_k, activation):
+    weights, ids = moesaic.route(logits, top_k)
+    p = moesaic.permute(x, ids, len(w1))
+    hidden = moesaic.activate(moesaic.grouped_gemm(p.rows, w1.mT, p.counts), activation)
+    by_steps = moesaic.unpermute(moesaic.grouped_gemm(hidden, w2.mT, p.counts), p.row_map, weights)
+    return torch.stack([by_steps, moesaic.experts(x, w1, w2, weights, ids), moesaic.moe(x, w1, w2, logits, top_k)])
+
+
 def check_permute(device, inputs):
     actual, expected = moesaic.permute(**to(device, inputs)), reference.permute(**inputs)
     for ours, theirs in zip(actual, expected, strict=True):

@@ -11,6 +11,7 @@ from helpers import (
     LAYOUTS,
     assert_same_bits,
     check_gradients,
+    every_operator,
     gradients,
     integers,
     laid_out,
@@ -32,6 +33,14 @@ from rules import RULES
 )
 def test_any_size(device, tokens, hidden, intermediate, experts, top_k):
     check_gradients("moe", device, make_moe(tokens, hidden, intermediate, experts, top_k, biases=True))
+
+
+def test_zero_tokens_through_every_operator(device):
+    inputs = to(device, make_moe(0, 64, 32, 4, 2))
+    assert every_operator(**inputs).shape == (3, 0, 64)
+    for name, gradient in gradients(every_operator, inputs).items():
+        assert_same_bits(gradient, torch.zeros_like(inputs[name]))
+    check_gradients("moe", device, make_moe(4, 64, 32, 4, 2))
 
 
 @pytest.mark.parametrize(("hidden", "intermediate", "top_k"), [(0, 8, 2), (8, 0, 2), (8, 8, 0), (1, 1, 1)])

@@ -79,7 +79,7 @@ class Recorder(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def every_operator(x, w1, w2, b1, b2, router, top_k, activation):
+def every_registered_operator(x, w1, w2, b1, b2, router, top_k, activation):
     buffers = tuple(torch.zeros_like(w, dtype=torch.float32) for w in (w1, w2))
     options = {"activation": activation, "b1": b1, "b2": b2}
     y = moesaic.moe(x, w1, w2, router=router, top_k=top_k, grad_buffers=buffers, **options)
@@ -94,8 +94,8 @@ def test_opcheck(device):
     inputs = to(device, make_moe(7, 16, 8, 4, 2, biases=True) | {"router": torch.randn(4, 16)})
     del inputs["logits"]
     with Recorder() as recorder:
-        every_operator(**inputs)
-        gradients(every_operator, inputs)
+        every_registered_operator(**inputs)
+        gradients(every_registered_operator, inputs)
     operators = [value.registered for value in vars(_ops).values() if isinstance(value, _ops.Operator)]
     assert set(recorder.calls) == set(operators)
 

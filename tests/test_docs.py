@@ -33,6 +33,11 @@ def test_links_lead_to_files():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+def test_the_readme_links_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name})" not in readme] == []
+
+
 def test_training_example_follows_plain_pytorch():
     ours, plain = runpy.run_path(str(ROOT / "examples/train.py"))["main"]()
     assert ours[-1] < ours[0] / 10

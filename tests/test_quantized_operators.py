@@ -81,6 +81,14 @@ def test_shards_that_cut_blocks(device, scheme, ranks):
         check("experts", device, inputs | shards)
 
 
+def test_shards_of_232_sum_to_the_whole(device):
+    inputs = to(device, with_quantized(make_experts(5, 64, 1856, 2, 2, torch.float32), "nvfp4"))
+    w1, w2 = inputs["w1"], inputs["w2"]
+    shards = [{"w1": w1.shard(1, rank, 8, gated=True), "w2": w2.shard(2, rank, 8)} for rank in range(8)]
+    total = sum(moesaic.experts(**inputs | shard) for shard in shards)
+    torch.testing.assert_close(total, moesaic.experts(**inputs), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("scheme", ["fp8_block", "nvfp4", "int4+zeros"])
 @pytest.mark.parametrize("layout", ["transposed", "padded", "unaligned", "strided"])
 def test_any_strides(device, scheme, layout):

@@ -4,18 +4,10 @@ import pytest
 import torch
 
 import moesaic
-from helpers import assert_same_bits, make_moe, to
+from helpers import assert_same_bits, every_operator, make_moe, to
 
 pytestmark = pytest.mark.gpu
 few_and_many = pytest.mark.parametrize("tokens", [4, 300])
-
-
-def every_operator(x, w1, w2, logits, top_k, activation):
-    weights, ids = moesaic.route(logits, top_k)
-    p = moesaic.permute(x, ids, len(w1))
-    hidden = moesaic.activate(moesaic.grouped_gemm(p.rows, w1.mT, p.counts), activation)
-    by_steps = moesaic.unpermute(moesaic.grouped_gemm(hidden, w2.mT, p.counts), p.row_map, weights)
-    return torch.stack([by_steps, moesaic.experts(x, w1, w2, weights, ids), moesaic.moe(x, w1, w2, logits, top_k)])
 
 
 def change(inputs):

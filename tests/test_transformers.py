@@ -18,6 +18,7 @@ import moesaic
 import moesaic.transformers
 from models import transformers
 from moesaic import cli, operators
+from test_docs import blocks
 
 pytestmark = pytest.mark.best_backend
 # Hook, transposed with biases, whole block, identity experts, flat parameters.
@@ -444,6 +445,18 @@ def test_other_implementations_load_quantised_checkpoints_as_before(tmp_path):
     save_quantized(original, tmp_path, to_mxfp4, {"quant_method": "mxfp4"})
     model = type(original).from_pretrained(tmp_path, device_map="cpu")
     assert type(model.model.layers[0].mlp.experts).__name__ in ("GptOssExperts", "Mxfp4GptOssExperts")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
+def test_the_examples_of_the_manual(page, tmp_path, calls):
+    """On a small model, in place of the one that they name."""
+    models.build("qwen3_moe").save_pretrained(tmp_path)
+    for block in blocks(page, "py"):
+        names = {"moesaic": moesaic, "AutoModelForCausalLM": transformers.AutoModelForCausalLM}
+        exec(re.sub(r'"\w+/[\w-]+"', repr(str(tmp_path)), block), names)
+        calls.clear()
+        outputs(names["model"])
+        assert "experts" in calls
 
 
 def test_moesaic_does_not_import_transformers():
