@@ -10,6 +10,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -24,6 +25,8 @@ struct Context {
   std::size_t workspace_bytes = 0;
   void* stream = nullptr;         // a cudaStream_t; unused on CPU
   std::string_view backend = {};  // a name from backends(); if empty, or of another device type, the best runs
+  // Optional. If the workspace is too small, this is called once, with a size in bytes, and returns one to use instead.
+  std::function<void*(std::size_t)> allocate = {};
 };
 
 struct BackendInfo {

@@ -176,13 +176,13 @@ void bind(nb::module_& module, const char* name, void (*op)(const Args&, const C
     Args args;
     read_args(in, args);
 
-    Context context = {.stream = current_stream(in.device()), .backend = backend};
-    context.workspace_bytes = workspace_size(args, context);
     Allocation workspace(nullptr, nullptr);
-    if (context.workspace_bytes > 0) {
-      workspace = allocate(in.device(), context.workspace_bytes);
-      context.workspace = workspace->dl_tensor.data;
-    }
+    const auto allocate_workspace = [&](std::size_t bytes) {
+      const nb::gil_scoped_acquire locked;
+      workspace = allocate(in.device(), bytes);
+      return workspace->dl_tensor.data;
+    };
+    const Context context = {.stream = current_stream(in.device()), .backend = backend, .allocate = allocate_workspace};
     // A launch is over sooner than another thread would hand the lock back.
     std::optional<nb::gil_scoped_release> unlocked;
     if (in.device().type == DeviceType::kCpu) unlocked.emplace();

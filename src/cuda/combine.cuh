@@ -23,7 +23,7 @@ struct CombineTerms {
     const Matrix& map = step.row_map;
     const int count = static_cast<int>(map.columns) - first_choice;
     int32_t rows[kCount];
-    const FloatBatch<kCount> weights(step.weights, token, first_choice, 1, step.weights ? count : 0);
+    const FloatBatch<kCount> weights(step.weights, token, first_choice, step.weights ? count : 0);
     if (map.dtype == DType::kInt32) {
       read_rows<int32_t>(map, token, first_choice, count, rows);
     } else {
@@ -64,7 +64,8 @@ struct NoWait {
 // other blocks of this kernel may have written them. The row map and the weights may lie in shared memory. Neither
 // count changes the bits. `await_rows` is called with the addresses worked out, before they are read.
 template <class Element, int kInFlight = 8, int kVectors = 1, class Wait = NoWait>
-__device__ __forceinline__ void combine_vector(const Combine& step, int64_t token, int64_t column, int spacing = 0, Wait await_rows = {}) {
+__device__ __forceinline__ void combine_vector(const Combine& step, int64_t token, int64_t column, int spacing = 0,
+                                               Wait await_rows = {}) {
   const auto exists = [&](int v) { return v == 0 || column + v * spacing < step.out.columns; };
   float sums[kVectors][kVectorSize<Element>] = {};
 #pragma unroll 1

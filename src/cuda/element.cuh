@@ -130,19 +130,28 @@ __device__ __forceinline__ void interleave(float (&first)[kCount], float (&secon
   }
 }
 
-// Up to kCount evenly spaced floats of a matrix row, of any dtype. The constructor only starts the loads, so several
-// batches can be in flight together, which a loop over Matrix::at() does not allow. Those past `count` are zero.
+// Up to kCount floats of a matrix row, of any dtype, in runs of four that start `spacing` apart. The constructor only
+// starts the loads, so several batches can be in flight together, which a loop over Matrix::at() does not allow. Those
+// past `count` are zero. `whole_runs` promises that each run is whole, contiguous and aligned.
 template <int kCount>
 class FloatBatch {
  public:
-  __device__ __forceinline__ FloatBatch(const Matrix& matrix, int64_t row, int64_t column, int spacing, int count)
+  static constexpr int kRun = 4;
+
+  __device__ __forceinline__ FloatBatch(const Matrix& matrix, int64_t row, int64_t column, int count,
+                                        int spacing = kRun, bool whole_runs = false)
       : dtype_(matrix.dtype) {
-    const int64_t first = matrix.index(row, column);
-    if (dtype_ == DType::kFloat32) {
-      load(static_cast<const uint32_t*>(matrix.data) + first, spacing * matrix.column_stride, count);
-    } else {
-      load(static_cast<const uint16_t*>(matrix.data) + first, spacing * matrix.column_stride, count);
-    }
+    const auto load = [&](const auto* data) {
+      if (kCount % kRun == 0 && whole_runs) return load_runs(data + row * matrix.row_stride + column, spacing, count);
+      const auto* source = data + matrix.index(row, column);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        bits_[i] = i < count ? *source : 0;
+        source += i % kRun == kRun - 1 ? (spacing - kRun + 1) * matrix.column_stride : matrix.column_stride;
+      }
+    };
+    dtype_ == DType::kFloat32 ? load(static_cast<const uint32_t*>(matrix.data))
+                              : load(static_cast<const uint16_t*>(matrix.data));
   }
 
   __device__ __forceinline__ void get(float (&values)[kCount]) const {
@@ -158,9 +167,16 @@ class FloatBatch {
 
  private:
   template <class Word>
-  __device__ __forceinline__ void load(const Word* source, int64_t stride, int count) {
+  __device__ __forceinline__ void load_runs(const Word* source, int spacing, int count) {
+    using Run = std::conditional_t<sizeof(Word) == 4, uint4, ushort4>;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i, source += stride) bits_[i] = i < count ? *source : 0;
+    for (int i = 0; i + kRun <= kCount; i += kRun, source += spacing) {
+      const Run run = i < count ? *reinterpret_cast<const Run*>(source) : Run{};
+      bits_[i] = run.x;
+      bits_[i + 1] = run.y;
+      bits_[i + 2] = run.z;
+      bits_[i + 3] = run.w;
+    }
   }
 
   DType dtype_;

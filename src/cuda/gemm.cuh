@@ -87,14 +87,14 @@ __device__ __forceinline__ void store_tile(const Gemm& step, const TilePlace& pl
   float first_bias[kRun] = {};
   float second_bias[kRun] = {};
   if (step.bias) {
-    FloatBatch<kRun>(step.bias, place.expert, first.first, 1, first.count).get(first_bias);
-    FloatBatch<kRun>(step.bias, place.expert, second.first, 1, second.count).get(second_bias);
+    FloatBatch<kRun>(step.bias, place.expert, first.first, first.count).get(first_bias);
+    FloatBatch<kRun>(step.bias, place.expert, second.first, second.count).get(second_bias);
   }
   const int rows_at_once = Tile::kThreads / kRuns * (gated ? 2 : 1);
 #pragma unroll 1
   for (int i = gated ? thread / (kRuns / 2) : thread / kRuns; i < place.rows; i += rows_at_once) {
     const int row = place.first_row + i;
-    const auto read = [&](int index, const OutputRun& outputs, const float(&bias)[kRun], float(&values)[kRun]) {
+    const auto read = [&](int index, const OutputRun& outputs, const float (&bias)[kRun], float (&values)[kRun]) {
       load_floats(sums + i * Sums<Tile>::kSharedStride + index, values);
 #pragma unroll
       for (int j = 0; j < kRun; ++j) values[j] += bias[j];

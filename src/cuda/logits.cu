@@ -182,7 +182,8 @@ void Portable::logits(Run& run, const Logits& step) const {
   plan.segments = static_cast<int>(ceil_div(step.x.columns, plan.segment));
   const int multiprocessors = device_facts(run.device()).multiprocessors;
   with_element(step.x.dtype == step.router.dtype ? step.x.dtype : DType::kFloat32, [&]<class Element>(Element) {
-    if (launch_few<Element>(run, step, plan, multiprocessors)) return;
+    // A dry run goes on, so that its workspace serves for any alignment.
+    if (!run.dry() && launch_few<Element>(run, step, plan, multiprocessors)) return;
     if (tiles_of<NarrowTile<Element>>(step) * plan.segments <= 2 * multiprocessors) {
       launch_logits<NarrowTile<Element>>(run, step, plan, plan.segments > 1);
     } else {

@@ -29,8 +29,10 @@ __device__ __forceinline__ float warp_max(float value) {
   return key_value(__reduce_max_sync(kAllLanes, rank_key(value)));
 }
 
-// Each group of experts goes to a team of 2^team_bits lanes, which take its members in turn.
+// Each group of experts goes to a team of 2^team_bits lanes, which take runs of its members in turn.
 struct Teams {
+  static constexpr int kRun = 4;
+
   int team_bits = 5;
   int group_size;
 
@@ -45,7 +47,18 @@ struct Teams {
   [[nodiscard]] MOESAIC_INLINE int team_of(int lane) const { return lane >> team_bits; }
   [[nodiscard]] MOESAIC_INLINE int seat_of(int lane) const { return lane & (size() - 1); }
   [[nodiscard]] MOESAIC_INLINE int members_of(int lane) const {
-    return (group_size - 1 - seat_of(lane) + size()) >> team_bits;
+    const int left_over = (group_size & (spacing() - 1)) - kRun * seat_of(lane);
+    return (group_size >> team_bits) / kRun * kRun + (left_over < 0 ? 0 : left_over < kRun ? left_over : kRun);
+  }
+  [[nodiscard]] MOESAIC_INLINE int spacing() const { return kRun << team_bits; }
+  // A lane's i-th member of a group.
+  [[nodiscard]] MOESAIC_INLINE int member(int group, int lane, int i) const {
+    return group * group_size + seat_of(lane) * kRun + i / kRun * spacing() + i % kRun;
+  }
+
+  [[nodiscard]] MOESAIC_INLINE bool has_whole_runs(const Matrix& matrix) const {
+    const auto address = reinterpret_cast<uintptr_t>(matrix.data);
+    return matrix.column_stride == 1 && address % kVectorBytes == 0 && (matrix.row_stride | group_size) % kRun == 0;
   }
 };
 
@@ -94,9 +107,9 @@ struct Scoring {
 
 // Reads a lane's `count` experts, and gives each the key that it is chosen by. The keys past `count` mean nothing.
 template <int kKeys>
-__device__ __forceinline__ Scoring read_keys(const Route& route, int64_t token, int first, int spacing, int count,
-                                             uint32_t (&keys)[kKeys]) {
-  const FloatBatch<kKeys> logits(route.logits, token, first, spacing, count);
+__device__ __forceinline__ Scoring read_keys(const Route& route, const Teams& teams, int64_t token, int first,
+                                             int count, bool whole_runs, uint32_t (&keys)[kKeys]) {
+  const FloatBatch<kKeys> logits(route.logits, token, first, count, teams.spacing(), whole_runs);
   float values[kKeys];
   Scoring scoring;
   const auto read_logits = [&] {
@@ -116,7 +129,7 @@ __device__ __forceinline__ Scoring read_keys(const Route& route, int64_t token, 
   if (chooses_by_logit(route)) {
     read_logits();
   } else {
-    const FloatBatch<kKeys> bias(route.bias, 0, first, spacing, route.bias ? count : 0);
+    const FloatBatch<kKeys> bias(route.bias, 0, first, route.bias ? count : 0, teams.spacing(), whole_runs);
     read_logits();
     if (route.score == Score::kSigmoid) {
       for (float& value : values) value = scoring.score(Score::kSigmoid, value);
@@ -171,18 +184,18 @@ __device__ __forceinline__ uint32_t largest_below(const uint32_t (&keys)[kKeys],
 // winner of round r. Winners that agree in the remaining bits are then put in order by their whole keys, and rounds go
 // on past k to gather all that agree with the k-th. Returns false, with nothing written, if those outnumber the lanes.
 template <int kKeys>
-__device__ __forceinline__ bool route_in_registers(const Route& route, const Teams& teams, int64_t token,
-                                                   float* weights, int32_t* ids) {
+__device__ __forceinline__ bool route_in_registers(const Route& route, const Teams& teams, bool whole_runs,
+                                                   int64_t token, float* weights, int32_t* ids) {
   constexpr uint32_t kIdMask = kKeys * kWarpSize - 1;
   const int lane = lane_index();
-  const int first = teams.team_of(lane) * teams.group_size + teams.seat_of(lane);
+  const int first = teams.member(teams.team_of(lane), lane, 0);
   const int count = teams.team_of(lane) < route.groups ? teams.members_of(lane) : 0;
 
   uint32_t keys[kKeys];
-  Scoring scoring = read_keys(route, token, first, teams.size(), count, keys);
+  Scoring scoring = read_keys(route, teams, token, first, count, whole_runs, keys);
   if (route.groups > 1) mask_losing_groups(route, teams, count, keys);
 #pragma unroll
-  for (int i = 0; i < kKeys; ++i) keys[i] = i < count ? (keys[i] | kIdMask) ^ (first + i * teams.size()) : 0;
+  for (int i = 0; i < kKeys; ++i) keys[i] = i < count ? (keys[i] | kIdMask) ^ (first + teams.member(0, 0, i)) : 0;
 
   uint32_t winner = 0;
   uint32_t last = 0;
@@ -263,7 +276,7 @@ struct Rereader {
     const int count = group < route.groups ? teams.members_of(lane_index()) : 0;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      const int expert = group * teams.group_size + teams.seat_of(lane_index()) + i * teams.size();
+      const int expert = teams.member(group, lane_index(), i);
       visit(scoring.key(route, route.logits.at(token, expert), expert), expert);
     }
   }
@@ -349,15 +362,16 @@ template <int kKeys>
 __device__ __forceinline__ bool route_with_keys(const Route& route, const Teams& teams, int64_t token, float* weights,
                                                 int32_t* ids) {
   const bool is_plain = route.score == Score::kSoftmax && route.groups == 1 && chooses_by_logit(route);
-  if (kKeys <= 8 && is_plain && route.logits.column_stride == 1) {
+  const bool whole_runs = teams.has_whole_runs(route.logits) && (!route.bias || teams.has_whole_runs(route.bias));
+  if (kKeys <= 8 && is_plain && whole_runs) {
     Route plain = route;
     plain.score = Score::kSoftmax;
     plain.groups = plain.group_top = 1;
     plain.bias = {};
     plain.logits.column_stride = 1;
-    return route_in_registers<kKeys>(plain, Teams(plain), token, weights, ids);
+    return route_in_registers<kKeys>(plain, Teams(plain), true, token, weights, ids);
   }
-  return route_in_registers<kKeys>(route, teams, token, weights, ids);
+  return route_in_registers<kKeys>(route, teams, whole_runs, token, weights, ids);
 }
 
 MOESAIC_INLINE int keys_needed(const Route& route, const Teams& teams) {

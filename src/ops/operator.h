@@ -30,11 +30,12 @@ struct Operator {
 
   void operator()(const Args& args, const Context& context) const {
     const Device device = device_of(args);
-    Run run(name, device.index, context.stream, context.workspace);
     const size_t given = context.workspace != nullptr ? context.workspace_bytes : 0;
-    if (const size_t needed = workspace_size(args, context); given < needed) {
+    const size_t needed = workspace_size(args, context);
+    void* allocated = given < needed && context.allocate ? context.allocate(needed) : nullptr;
+    Run run(name, device.index, context.stream, allocated != nullptr ? allocated : context.workspace);
+    if (given < needed && allocated == nullptr)
       run.fail("workspace has ", given, " bytes, expected at least ", needed, ".");
-    }
     const Backend& backend = choose_backend(run, device, context.backend);
     const RestoreDevice restore{backend, backend.switch_device(device.index), device.index};
     body({Checker(run, device), run, backend}, args);

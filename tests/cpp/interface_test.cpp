@@ -173,6 +173,21 @@ TEST_P(Interface, SizesAWorkspaceBeforeAnyTensorExists) {
   EXPECT_GE(workspace_size(args, context), needed);
 }
 
+TEST_P(Interface, AsksForAWorkspaceThatIsMissing) {
+  const MoeArgs args = some_layer(kSizes[0]);
+  run(moe, args);
+  MoeArgs again = args;
+  again.out = blank(kBf16, {kSizes[0].tokens, kSizes[0].hidden});
+  std::vector<std::size_t> requests;
+  const Context context = {.backend = GetParam().name, .allocate = [&](std::size_t bytes) {
+                             requests.push_back(bytes);
+                             return blank(DType::kUInt8, {static_cast<std::int64_t>(bytes)}).data;
+                           }};
+  moe(again, context);
+  EXPECT_EQ(requests, std::vector{workspace_size(args, context)});
+  EXPECT_EQ(read(again.out), read(args.out));
+}
+
 TEST_P(Interface, RefusesBeforeItWrites) {
   const MoeArgs good = some_layer(kSizes[0]);
   const auto expect_refusal = [&](const char* name, const auto& call) {

@@ -50,14 +50,21 @@ bool fits_kernel(const Gemm& step) {
          can_map(as_stored(step.weights), step.experts);
 }
 
-// The tile policy.
-TileSize choose_tile(const Gemm& step, int multiprocessors) {
-  const int64_t rows = step.out.rows;
-  const int64_t active = std::min<int64_t>(rows, step.experts);
-  if (rows <= 4 * active) return TileSize::kSmall;
-  if (step.weights.format != Format::kPlain) return rows <= 12 * active ? TileSize::kMedium : TileSize::kLarge;
-  const int64_t large_tiles = std::max(active, rows / 160) * ceil_div(step.weights.outputs, 256);
-  return rows <= 48 * active || large_tiles < multiprocessors ? TileSize::kMedium : TileSize::kLarge;
+// The tile policy, for the products of one launch. Larger tiles keep more bytes in flight and cost less for each, as
+// long as there are enough of them to share out. Only the two smaller ones can run a whole layer in one launch.
+TileSize choose_tile(Products products, int multiprocessors) {
+  const Gemm& first = **products.begin();
+  const int64_t rows = first.out.rows;
+  const int64_t active = std::min<int64_t>(rows, first.experts);
+  if (first.weights.format != Format::kPlain) return rows <= 12 * active ? TileSize::kMedium : TileSize::kLarge;
+  const auto waves = [&](int outputs, int tokens) {
+    int64_t blocks = 0;
+    for (const Gemm* gemm : products) blocks += ceil_div(gemm->weights.outputs, outputs);
+    return std::max(active, rows / tokens) * blocks / multiprocessors;
+  };
+  if (rows <= 16 * active && (rows <= 64 || waves(128, 128) < 1)) return TileSize::kSmall;
+  const bool fills_large = first.weights.outputs > 128 && waves(256, 160) >= 3;
+  return rows > SmallBatch::kMaxSlots && fills_large ? TileSize::kLarge : TileSize::kMedium;
 }
 
 template <class Element>
@@ -92,7 +99,7 @@ void use_fp8_rows(Run& run, Job& job) {
 }
 
 // Lays out a job for these products and launches it. `job` comes with its small batch, if it has one.
-void run_job(Run& run, const Kernel& kernel, Job& job, std::initializer_list<const Gemm*> products) {
+void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
   const Gemm& first = **products.begin();
   const int64_t rows = first.out.rows;
   const int64_t most_groups = rows / kernel.tokens + std::min<int64_t>(rows, first.experts);
@@ -130,35 +137,36 @@ bool is_small(const Layer& layer) {
 
 bool Hopper::runs_on(int device) const { return device_facts(device).capability == 90; }
 
-const Kernel* Hopper::kernel_for(const Run& run, const Gemm& step, const Gemm& sized_by) const {
-  if (!fits_kernel(step)) return nullptr;
-  const TileSize size = pinned_ ? *pinned_ : choose_tile(sized_by, device_facts(run.device()).multiprocessors);
-  return step.in.dtype == DType::kBFloat16 ? &find_kernel<__nv_bfloat16>(size, step.weights)
-                                           : &find_kernel<__half>(size, step.weights);
-}
-
-const Kernel* Hopper::kernel_for_both(const Run& run, const Gemm& up, const Gemm& down) const {
-  const Kernel* kernel = kernel_for(run, up, up);
-  if (kernel == nullptr || kernel != kernel_for(run, down, up)) return nullptr;
-  return kernel->reads_fp8_rows && !up.gated() ? nullptr : kernel;  // only a gated epilogue writes FP8
+const Kernel* Hopper::kernel_for(const Run& run, Products products) const {
+  if (!std::ranges::all_of(products, [](const Gemm* step) { return fits_kernel(*step); })) return nullptr;
+  const TileSize size = pinned_ ? *pinned_ : choose_tile(products, device_facts(run.device()).multiprocessors);
+  const auto kernel_of = [size](const Gemm* step) {
+    return step->in.dtype == DType::kBFloat16 ? &find_kernel<__nv_bfloat16>(size, step->weights)
+                                              : &find_kernel<__half>(size, step->weights);
+  };
+  const Gemm* first = *products.begin();
+  const Kernel* kernel = kernel_of(first);
+  if (products.size() == 1) return kernel;
+  const bool passes_rows_on = !kernel->reads_fp8_rows || first->gated();  // only a gated epilogue writes FP8
+  return passes_rows_on && kernel == kernel_of(products.begin()[1]) ? kernel : nullptr;
 }
 
 void Hopper::gemm(Run& run, const Gemm& step) const {
-  const Kernel* kernel = kernel_for(run, step, step);
+  const Kernel* kernel = kernel_for(run, {&step});
   if (kernel == nullptr) return Portable::gemm(run, step);
   Job job{};
   run_job(run, *kernel, job, {&step});
 }
 
 void Hopper::project(Run& run, const Gemm& up, const Gemm& down) const {
-  const Kernel* kernel = kernel_for_both(run, up, down);
+  const Kernel* kernel = kernel_for(run, {&up, &down});
   if (kernel == nullptr) return Backend::project(run, up, down);
   Job job{};
   run_job(run, *kernel, job, {&up, &down});
 }
 
 void Hopper::layer(Run& run, const Layer& layer) const {
-  const Kernel* kernel = is_small(layer) ? kernel_for_both(run, layer.up, layer.down) : nullptr;
+  const Kernel* kernel = is_small(layer) ? kernel_for(run, {&layer.up, &layer.down}) : nullptr;
   if (kernel == nullptr || !kernel->takes_small) return Portable::layer(run, layer);
   Job job{.is_small = true,
           .small = {layer.route.has_value(), layer.sort.ids, layer.sort.experts, layer.route.value_or(Route{}),

@@ -6,6 +6,9 @@
 
 namespace moesaic::cuda::sm90 {
 
+// One product, or two of which the second reads the first.
+using Products = std::initializer_list<const Gemm*>;
+
 class Hopper : public Portable {
  public:
   explicit Hopper(std::string_view name, std::optional<TileSize> pinned = {}) : name_(name), pinned_(pinned) {}
@@ -19,10 +22,8 @@ class Hopper : public Portable {
   void weight_gradient(Run& run, const WeightGradient& step) const override;
 
  private:
-  // Null if the persistent kernel cannot do this step.
-  [[nodiscard]] const Kernel* kernel_for(const Run& run, const Gemm& step, const Gemm& sized_by) const;
-  // Null unless one kernel can do both.
-  [[nodiscard]] const Kernel* kernel_for_both(const Run& run, const Gemm& up, const Gemm& down) const;
+  // Null unless one variant of the persistent kernel can do them all.
+  [[nodiscard]] const Kernel* kernel_for(const Run& run, Products products) const;
 
   std::string_view name_;
   std::optional<TileSize> pinned_;
