@@ -6,6 +6,7 @@
 #include "cpu/dispatch.h"
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
+#include "cpu/pages.h"
 
 #if defined(__x86_64__) && defined(__linux__)
 #include <sys/syscall.h>
@@ -50,30 +51,45 @@ class CpuBackend final : public Backend {
   void sort(Run& run, const Sort& step) const override { cpu::sort(run, step); }
   void spread(Run& run, const Spread& step) const override {
     if (run.dry()) return;
+    prepare_shared_rows(step.out, step.out.rows);
     (step.factors ? kernels_->weigh : copy_rows)(step);
     zero_unused_rows(step);
   }
   void combine(Run& run, const Combine& step) const override {
     if (run.dry()) return;
     check_row_map(run, step);
+    prefer_huge_pages(step.out);
     kernels_->combine(step);
   }
   void activate(Run& run, const Activate& step) const override {
-    if (!run.dry()) kernels_->activate(step);
+    if (run.dry()) return;
+    prefer_huge_pages(step.out);
+    kernels_->activate(step);
   }
   void delimit(Run& run, const Delimit& step) const override {
     if (!run.dry()) cpu::delimit(run, step);
   }
-  void gemm(Run& run, const Gemm& step) const override { kernels_->gemm(run, step); }
+  void gemm(Run& run, const Gemm& step) const override {
+    if (!run.dry()) {
+      prepare_shared_rows(step.preactivations, step.offsets[step.experts]);
+      prepare_shared_rows(step.out, step.offsets[step.experts]);
+    }
+    kernels_->gemm(run, step);
+  }
   void address(Run& run, const Address& step) const override { cpu::address(run, step); }
   void pack(Run& run, const Pack& step) const override { cpu::pack(run, step); }
 
-  void weight_gradient(Run& run, const WeightGradient& step) const override { kernels_->weight_gradient(run, step); }
+  void weight_gradient(Run& run, const WeightGradient& step) const override {
+    if (!run.dry()) prefer_huge_pages(step.out, step.experts);
+    kernels_->weight_gradient(run, step);
+  }
   void bias_gradient(Run& run, const BiasGradient& step) const override {
     if (!run.dry()) kernels_->bias_gradient(step);
   }
   void activate_backward(Run& run, const ActivateBackward& step) const override {
-    if (!run.dry()) kernels_->activate_backward(step);
+    if (run.dry()) return;
+    prefer_huge_pages(step.d_preactivations);
+    kernels_->activate_backward(step);
   }
   void slot_dots(Run& run, const SlotDots& step) const override {
     if (!run.dry()) kernels_->slot_dots(step);
