@@ -30,6 +30,12 @@ struct Fp32Arithmetic {
   }
 };
 
+// Joins each bf16 number of `low` with that of `high`.
+MOESAIC_INLINE void pair_up(Shorts low, Shorts high, Words (&out)[2]) {
+  out[0] = bit_cast<Words>(shuffle<zipped_lanes<2 * kLanes, 0>>(low, high));
+  out[1] = bit_cast<Words>(shuffle<zipped_lanes<2 * kLanes, 1>>(low, high));
+}
+
 #ifdef __AVX512BF16__
 // Rounds to bf16, and joins each lane of `low` with that of `high`.
 MOESAIC_INLINE Words pair_up(Floats low, Floats high) {

@@ -4,7 +4,8 @@
 //                                   +--multiply--> x scale --> lane sums --add the lanes--> sums
 //   a group of the batch's rows ----+
 //
-// Weights go from the cache to registers and are stored nowhere.
+// Weights go from the cache to registers and are stored nowhere. The 4 rows come from the quarters of a
+// block, so that memory sees four long streams however short a row is.
 #include "cpu/simd/method.h"
 
 namespace moesaic::cpu::MOESAIC_ISA {
@@ -13,7 +14,7 @@ namespace {
 constexpr int kOutputs = 4;  // of a tile
 constexpr int64_t kRowsBeforeTiles = 4;
 constexpr int kNearBytes = 256;
-constexpr int64_t kBlockBytes = 262144;  // two blocks fit the second cache
+constexpr int64_t kBlockBytes = 131072;  // two blocks and the batch fit the second cache
 constexpr int64_t kStripOutputs = 64;
 
 template <class Encoding>
@@ -24,7 +25,7 @@ constexpr int kGroup = kRegisters < 32     ? 2
 template <class Encoding, class Arithmetic, int kRows>
 class DotTile {
  public:
-  // `output_step` is 1, or 0 to compute one output four times.
+  // An `output_step` of 0 computes one output four times.
   MOESAIC_INLINE DotTile(const Reader<Encoding>& reader, int64_t first_output, int64_t output_step)
       : reader_(reader.rows_from(first_output, output_step)) {}
 
@@ -61,11 +62,12 @@ class DotTile {
     }
   }
 
-  MOESAIC_INLINE void write(Sums sums) const {
+  MOESAIC_INLINE void write(Sums sums, int64_t output_step) const {
     MOESAIC_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Floats totals = sum_each(sums_[0][row], sums_[1][row], sums_[2][row], sums_[3][row]);
-      memcpy(sums.at(row, 0), &totals, kOutputs * sizeof(float));
+      MOESAIC_UNROLL
+      for (int i = 0; i < kOutputs; ++i) *sums.at(row, i * output_step) = totals[i];
     }
   }
 
@@ -90,16 +92,15 @@ class DotTile {
 };
 
 // Prefetches the upcoming block, with one request for each load from the present one and no branch.
-// Rows that adjoin are requested in the order of their addresses, which memory serves fastest. Every
-// group of rows passes over the weights once, and requests its share.
+// Every group of rows passes over the weights once, and requests its share of each stream: a run of
+// whole stored rows if they adjoin, or else a part of each row.
 class Lookahead {
  public:
-  Lookahead(const Rectangle& upcoming, int64_t chunks, int64_t groups) : next_(upcoming.data) {
+  Lookahead(const Rectangle& upcoming, int64_t chunks, int64_t group, int64_t groups)
+      : per_load_(upcoming.rows / kOutputs * upcoming.stride), per_chunk_(ceil_div(upcoming.bytes, chunks * groups)) {
     const bool adjoining = upcoming.stride == upcoming.bytes;
-    const int64_t chunk_bytes = ceil_div(upcoming.bytes, chunks);
-    per_load_ = adjoining ? ceil_div(chunk_bytes, groups) : upcoming.stride;
-    per_chunk_ = adjoining ? kOutputs * per_load_ : chunk_bytes;
-    per_tile_ = kOutputs * upcoming.stride / groups - chunks * per_chunk_;
+    next_ = upcoming.data + (adjoining ? per_load_ : upcoming.bytes) * group / groups;
+    per_tile_ = upcoming.stride / (adjoining ? groups : 1) - chunks * per_chunk_;
   }
 
   MOESAIC_INLINE void step() {
@@ -118,14 +119,15 @@ class Lookahead {
 
 template <class Encoding, class Arithmetic, int kRows>
 [[gnu::noinline, gnu::flatten]] void multiply_group(const Reader<Encoding>& reader, const Words* rows, Sums sums,
-                                                    Lookahead& shared_lookahead) {
-  Lookahead lookahead = shared_lookahead;
+                                                    Lookahead lookahead) {
   const int64_t outputs = reader.rows();
   const int64_t whole_chunks = reader.whole_chunks();
   const bool ragged = whole_chunks < reader.chunks();
-  for (int64_t output = 0; output < outputs;) {
-    const bool full = output + kOutputs <= outputs;
-    DotTile<Encoding, Arithmetic, kRows> tile(reader, output, full ? 1 : 0);
+  const int64_t tiles = outputs / kOutputs;
+  for (int64_t index = 0; index < tiles + outputs % kOutputs; ++index) {
+    const int64_t step = index < tiles ? tiles : 0;
+    const int64_t output = index < tiles ? index : index + (kOutputs - 1) * tiles;
+    DotTile<Encoding, Arithmetic, kRows> tile(reader, output, step);
     for (int64_t chunk = 0; chunk < whole_chunks; ++chunk) {
       lookahead.step();
       tile.template add_chunk<true>(rows, chunk);
@@ -134,11 +136,9 @@ template <class Encoding, class Arithmetic, int kRows>
       lookahead.step();
       tile.template add_chunk<false>(rows, whole_chunks);
     }
-    tile.write({sums.at(0, output), sums.stride});
+    tile.write({sums.at(0, output), sums.stride}, step);
     lookahead.end_tile();
-    output += full ? kOutputs : 1;
   }
-  shared_lookahead = lookahead;
 }
 
 template <class Encoding, class Arithmetic>
@@ -147,8 +147,10 @@ void multiply_block(const BlockProduct& product) {
   const Batch& batch = product.batch;
   // A null address would cost a walk of the page tables for each request.
   const Rectangle upcoming = product.upcoming.rows > 0 ? product.upcoming : Rectangle{reader.address(0)};
-  Lookahead lookahead(upcoming, reader.chunks(), ceil_div(batch.rows, kGroup<Encoding>));
-  for (int64_t row = 0; row < batch.rows; row += kGroup<Encoding>) {
+  const int64_t groups = ceil_div(batch.rows, kGroup<Encoding>);
+  for (int64_t group = 0; group < groups; ++group) {
+    const int64_t row = group * kGroup<Encoding>;
+    const Lookahead lookahead(upcoming, reader.chunks(), group, groups);
     with_count<kGroup<Encoding>>(batch.rows - row, [&](auto rows) {
       multiply_group<Encoding, Arithmetic, rows>(reader, batch.at(row, 0),
                                                  {product.sums.at(row, 0), product.sums.stride}, lookahead);
@@ -165,7 +167,7 @@ Method dot_method(const WeightStack& weights, bool in_bf16) {
   method.strip_outputs = kStripOutputs;
   method.granule = 16;
   const int64_t row_bytes = larger(weights.data.first.columns * element_size(weights.data.first.dtype), 1);
-  method.block_outputs = kStripOutputs;
+  method.block_outputs = method.strip_outputs;
   while (method.block_outputs > method.granule && method.block_outputs * row_bytes > kBlockBytes)
     method.block_outputs /= 2;
   method.block_inputs = weights.inputs;

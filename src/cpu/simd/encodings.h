@@ -69,25 +69,40 @@ struct Quantised : Packed<Codec> {
   }
   static MOESAIC_INLINE Floats first_values() { return values(std::make_integer_sequence<int, kLanes>()); }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Looks up the two bytes of each code's bf16, 32 codes at a time. The phases share all but the last step.
+  [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) {
+    const __m256i halves_apart =
+        _mm256_set_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100, 0x0f0e0b0a07060302, 0x0d0c090805040100);
+    const auto bytes = bit_cast<Words>(_mm256_shuffle_epi8(bit_cast<__m256i>(codes), halves_apart));
+    const auto nibbles = bit_cast<__m256i>(bytes >> (4 * (index % 2)) & 0x0f0f0f0fU);
+    const __m256i low = _mm256_shuffle_epi8(table<16>(std::make_integer_sequence<int, 32>()), nibbles);
+    const __m256i high = _mm256_shuffle_epi8(table<24>(std::make_integer_sequence<int, 32>()), nibbles);
+    const auto both = bit_cast<Words>(index < 4 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high));
+    return bit_cast<Floats>(index % 4 < 2 ? both << 16 : both & 0xffff0000U);
+  }
+  template <int kShift, int... kCode>
+  static MOESAIC_INLINE __m256i table(std::integer_sequence<int, kCode...> /*codes*/) {
+    return _mm256_setr_epi8(static_cast<char>(bit_cast<uint32_t>(Codec::decode(kCode % 16)) >> kShift)...);
+  }
+#else
   [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) {
     const Words low = codes >> (4 * index);
     if constexpr (kLanes == 16) {
       return look_up(first_values(), low);
     } else if constexpr (Codec::kFormat == Format::kInt4) {
       return to_floats(bit_cast<Ints>(low & 15)) + Codec::decode(0);
-    } else if constexpr (kLanes == 8) {
-      // The table has room for the magnitudes only. It cancels the three bits that come with the sign.
-      const auto table = bit_cast<Floats>(bit_cast<Words>(first_values()) ^ lane_numbers() << 28);
-      return bit_cast<Floats>(bit_cast<Words>(look_up(table, low)) ^ low << 28);
     } else {
       return decode_small_float<2, 1>(low << 28);
     }
   }
+#endif
 
 #ifdef __AVX512BF16__
   [[nodiscard]] static MOESAIC_INLINE Words pair(Words codes, int index) {
     // The table is there twice, because the instruction reads five bits of each index.
-    const __m512i table = _mm512_maskz_broadcast_i64x4(0xff, bit_cast<__m256i>(narrow_bf16(first_values())));
+    const HalfWords values = narrow(bit_cast<Words>(first_values()) >> 16);
+    const __m512i table = _mm512_maskz_broadcast_i64x4(0xff, bit_cast<__m256i>(values));
     return bit_cast<Words>(_mm512_permutexvar_epi16(bit_cast<__m512i>(codes >> (4 * index)), table));
   }
 #endif

@@ -165,11 +165,7 @@ class Worker {
       memset(sums_.data, 0, batch_.rows * sums_.stride * sizeof(float));
       return;
     }
-    Rectangle upcoming;
-    if (!next.done() && plan_.has_chunks()) {
-      upcoming = weights_.codes(next.block());
-      weights_.prefetch_scales(next.block());
-    }
+    const Rectangle upcoming = !next.done() && plan_.has_chunks() ? weights_.codes(next.block()) : Rectangle();
     method_.multiply(
         {weights_, batch_, walk.block(), {sums_.at(0, walk.sums_column()), sums_.stride}, panels_, upcoming});
   }

@@ -57,7 +57,13 @@ struct Method {
 // Puts the inputs in the order in which an encoding with kPhases yields its weights.
 template <class Arithmetic, int kPhases>
 void stage_row(Row in, Words* operands, int64_t group) {
+  constexpr bool kAsStored = kPhases == 2 && Arithmetic::kDepth == 2;
   for (int64_t first = 0; first < in.size(); first += int64_t{kPhases} * kLanes) {
+    if (kAsStored && in.is_dense(DType::kBFloat16)) {
+      *operands = bit_cast<Words>(in.get_bits(first));
+      operands += group;
+      continue;
+    }
     Floats phases[kPhases];
     MOESAIC_UNROLL
     for (int64_t i = 0; i < kPhases; ++i) phases[i] = in.get(first + i * kLanes);

@@ -11,7 +11,8 @@ namespace moesaic::cpu::MOESAIC_ISA {
 namespace {
 
 constexpr int64_t kWideStrip = 256;
-constexpr int64_t kCachedBatchBytes = 524288;
+constexpr int64_t kCachedBatchBytes = 262144;
+constexpr int64_t kBlockBytes = 131072;
 
 // Limits on a block of transposed weights.
 constexpr int64_t kWidestStrip = 2048;
@@ -24,6 +25,7 @@ struct Panels {
   static constexpr int kVectors = PanelKernel<Arithmetic>::kVectors;
 
   Words* data;
+  int64_t first_word;  // within the block
   int64_t words;
 
   // `vector` counts outputs in vectors.
@@ -36,29 +38,34 @@ struct Panels {
 // the prefetcher once for each kLanes vectors that it writes. Its kPhases is the order of the inputs.
 
 // Stored rows are outputs: transposes squares of words, and leaves the inputs in the order of phases.
+// Quantised codes are decoded afterwards, since they are fewer words before.
 template <class Encoding, class Arithmetic>
 class OutputRowsPacker {
  public:
   static constexpr int kPhases = Encoding::kPhases;
   static constexpr int kOutputs = PanelKernel<Arithmetic>::kOutputs;
 
-  explicit OutputRowsPacker(const BlockProduct& product) : reader_(product.weights, product.block) {}
+  explicit OutputRowsPacker(const BlockProduct& product) : reader_(product.weights, product.block) {
+    if constexpr (Encoding::kScaled) product.weights.turn_scales(product.block);
+  }
 
   [[gnu::flatten]] void pack(int64_t first, Panels<Arithmetic> panels, Prefetcher& shared_prefetcher) const {
     Prefetcher prefetcher = shared_prefetcher;
-    for (int vector = 0; vector < kOutputs / kLanes; ++vector) {
-      // Outputs past the block's last one repeat an earlier one.
-      const int64_t row = smaller(first + int64_t{vector} * kLanes, reader_.rows() - 1);
+    // Outputs past the block's last one may hold anything.
+    for (int64_t row = first; row < smaller(first + kOutputs, reader_.rows()); row += kLanes) {
       const int64_t rows = reader_.rows() - row;
       const Reader<Encoding> reader = reader_.rows_from(row, 1);
       const int64_t whole_chunks = rows >= kLanes ? reader.whole_chunks() : 0;
-      for (int64_t chunk = 0; chunk < reader.chunks(); ++chunk) {
-        Words* out = &panels.at(chunk * kOperands * kLanes, vector);
+      for (int64_t word = 0; word < panels.words; word += kChunkWords) {
+        const int64_t chunk = (panels.first_word + word) / kChunkWords;
+        Words square[kLanes];
         if (chunk < whole_chunks) {
-          pack_chunk<true>(reader, kLanes, chunk, out, prefetcher);
+          read_square<true>(reader, kLanes, chunk, square);
         } else {
-          pack_chunk<false>(reader, rows, chunk, out, prefetcher);
+          read_square<false>(reader, rows, chunk, square);
         }
+        transpose(square);
+        write_square(reader, chunk, square, &panels.at(word, 0) + (row - first) / kLanes, prefetcher);
       }
     }
     shared_prefetcher = prefetcher;
@@ -66,41 +73,37 @@ class OutputRowsPacker {
 
  private:
   static constexpr int kOperands = kPhases / Arithmetic::kDepth;
+  static constexpr int64_t kChunkWords = int64_t{kOperands} * kLanes;
+  static constexpr int64_t kVectors = kOutputs / kLanes;
 
   template <bool kWhole>
-  static MOESAIC_INLINE void pack_chunk(const Reader<Encoding>& reader, int64_t rows, int64_t chunk, Words* out,
-                                        Prefetcher& prefetcher) {
-    Words squares[kOperands][kLanes];
-    Reader<Encoding> row = reader;
-    const auto decode_row = [&](int lane) {
+  static MOESAIC_INLINE void read_square(Reader<Encoding> row, int64_t rows, int64_t chunk, Words (&square)[kLanes]) {
+    MOESAIC_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
       const auto codes = row.template codes<kWhole>(0, chunk);
       if constexpr (Encoding::kScaled) {
-        Floats phases[kPhases];
-        row.dequantise(codes, 0, chunk, phases);
-        MOESAIC_UNROLL
-        for (int i = 0; i < kOperands; ++i) squares[i][lane] = Arithmetic::operand(phases, i);
+        square[lane] = codes;
       } else {
-        squares[0][lane] = Arithmetic::operand(row.encoding(), codes, 0);
+        square[lane] = Arithmetic::operand(row.encoding(), codes, 0);
       }
       if (lane + 1 < rows) row.next_row();
-    };
+    }
+  }
+
+  static MOESAIC_INLINE void write_square(const Reader<Encoding>& reader, int64_t chunk, const Words (&square)[kLanes],
+                                          Words* out, Prefetcher& prefetcher) {
+    MOESAIC_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) out[lane * kVectors] = square[lane];
     if constexpr (Encoding::kScaled) {
 #pragma GCC unroll 1
-      for (int lane = 0; lane < kLanes; ++lane) decode_row(lane);
-    } else {
-      MOESAIC_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) decode_row(lane);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        Floats phases[kPhases];
+        reader.dequantise_lane(out[lane * kVectors], chunk, lane, phases);
+        MOESAIC_UNROLL
+        for (int64_t i = 0; i < kOperands; ++i) out[(i * kLanes + lane) * kVectors] = Arithmetic::operand(phases, i);
+      }
     }
-#pragma GCC unroll 1
-    for (const auto& operands : squares) {
-      Words square[kLanes];
-      MOESAIC_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = operands[lane];
-      transpose(square);
-      MOESAIC_UNROLL
-      for (int word = 0; word < kLanes; ++word, out += kOutputs / kLanes) *out = square[word];
-      prefetcher.step();
-    }
+    for (int i = 0; i < kOperands; ++i) prefetcher.step();
   }
 
   Reader<Encoding> reader_;
@@ -126,7 +129,7 @@ class InputRowsPacker {
     const int64_t chunk = first / kOutputs * kChunks;
     const int64_t whole_words = chunk + kChunks <= reader.whole_chunks() ? reader.rows() / kDepth : 0;
     for (int64_t word = 0; word < panels.words; ++word) {
-      if (word < whole_words) [[likely]] {
+      if (panels.first_word + word < whole_words) [[likely]] {
         pack_word<true>(reader, word, chunk, panels);
       } else {
         pack_word<false>(reader, word, chunk, panels);
@@ -144,9 +147,10 @@ class InputRowsPacker {
     MOESAIC_UNROLL
     for (int i = 0; i < kChunks; ++i) {
       const int64_t chunk = first_chunk + i;
-      const int64_t rows = kWhole ? kDepth : chunk < reader.chunks() ? reader.rows() - word * kDepth : 0;
+      const int64_t row = (panels.first_word + word) * kDepth;
+      const int64_t rows = kWhole ? kDepth : chunk < reader.chunks() ? reader.rows() - row : 0;
       Words operands[kChunkVectors];
-      read_chunk<kWhole>(reader, word * kDepth, rows, chunk, operands);
+      read_chunk<kWhole>(reader, row, rows, chunk, operands);
       MOESAIC_UNROLL
       for (int j = 0; j < kChunkVectors; ++j) panels.at(word, i * kChunkVectors + j) = operands[j];
     }
@@ -158,8 +162,7 @@ class InputRowsPacker {
     if constexpr (std::is_same_v<Encoding, Bf16Pairs>) {
       const auto low = bit_cast<Shorts>(rows > 0 ? reader.template codes<kWhole>(row, chunk) : Words{});
       const auto high = bit_cast<Shorts>(rows > 1 ? reader.template codes<kWhole>(row + 1, chunk) : Words{});
-      out[0] = bit_cast<Words>(shuffle<zipped_lanes<2 * kLanes, 0>>(low, high));
-      out[1] = bit_cast<Words>(shuffle<zipped_lanes<2 * kLanes, 1>>(low, high));
+      pair_up(low, high, out);
     } else {
       Floats values[kDepth][kChunkVectors] = {};
       MOESAIC_UNROLL
@@ -188,8 +191,9 @@ class ElementPacker {
     for (int i = 0; i < kOutputs; ++i) {
       const int64_t output = block_.outputs.first + first + i;
       for (int64_t word = 0; word < panels.words; ++word) {
-        const bool inside = output < block_.outputs.end() && word < block_.inputs.size;
-        const float weight = inside ? weight_at(weights_, block_.expert, output, block_.inputs.first + word) : 0.F;
+        const int64_t input = block_.inputs.first + panels.first_word + word;
+        const bool inside = output < block_.outputs.end() && input < block_.inputs.end();
+        const float weight = inside ? weight_at(weights_, block_.expert, output, input) : 0.F;
         panels.at(word, i / kLanes)[i % kLanes] = bit_cast<uint32_t>(weight);
       }
     }
@@ -205,25 +209,28 @@ void multiply_block(const BlockProduct& product) {
   using Kernel = PanelKernel<Arithmetic>;
   const Batch& batch = product.batch;
   const auto& [expert, outputs, inputs] = product.block;
-  const Panels<Arithmetic> panels{product.panels, round_up(inputs.size, Packer::kPhases * kLanes) / Arithmetic::kDepth};
-
-  const int64_t words = ceil_div(outputs.size, Kernel::kOutputs) * panels.words;
-  const int64_t steps =
-      words * Kernel::kVectors / kLanes + words / Kernel::kWordsPerStep * ceil_div(batch.rows, Kernel::kRows);
+  const int64_t words = round_up(inputs.size, Packer::kPhases * kLanes) / Arithmetic::kDepth;
+  const int64_t panel_words = ceil_div(outputs.size, Kernel::kOutputs) * words;
+  const int64_t steps = panel_words * Kernel::kVectors / kLanes +
+                        panel_words / Kernel::kWordsPerStep * ceil_div(batch.rows, Kernel::kRows);
   Prefetcher prefetcher(product.upcoming, steps);
   const Packer packer(product);
 
-  for (int64_t output = 0; output < outputs.size; output += Kernel::kOutputs) {
-    if (output % Packer::kOutputs == 0) packer.pack(output, panels, prefetcher);
-    for (int64_t row = 0; row < batch.rows; row += Kernel::kRows) {
-      const PanelProduct tile = {
-          .rows = batch.at(row, inputs.first / (Arithmetic::kDepth * kLanes)),
-          .panel = &panels.at(0, output % Packer::kOutputs / kLanes),
-          .vectors = panels.words / kLanes,
-          .sums = {product.sums.at(row, output), product.sums.stride},
-          .accumulate = inputs.first > 0,
-      };
-      Kernel::multiply(batch.rows - row, tile, prefetcher);
+  for (int64_t word = 0; word < words; word += Kernel::kWords) {
+    const Panels<Arithmetic> panels{product.panels, word, smaller(Kernel::kWords, words - word)};
+    const int64_t vector = (inputs.first / Arithmetic::kDepth + word) / kLanes;
+    for (int64_t output = 0; output < outputs.size; output += Kernel::kOutputs) {
+      if (output % Packer::kOutputs == 0) packer.pack(output, panels, prefetcher);
+      for (int64_t row = 0; row < batch.rows; row += Kernel::kRows) {
+        const PanelProduct tile = {
+            .rows = batch.at(row, vector),
+            .panel = &panels.at(0, output % Packer::kOutputs / kLanes),
+            .words = panels.words,
+            .sums = {product.sums.at(row, output), product.sums.stride},
+            .accumulate = vector > 0,
+        };
+        Kernel::multiply(batch.rows - row, tile, prefetcher);
+      }
     }
   }
 }
@@ -255,9 +262,13 @@ Method panel_method(const WeightStack& weights, bool in_bf16, bool has_chunks, i
     method.strip_outputs = method.block_outputs = smaller(widest, round_up(larger(weights.outputs, 1), kWideStrip));
     const int64_t words = round_up(larger(kBlockWords / method.block_outputs, rows), kLanes);
     method.block_inputs = smaller(method.block_inputs, words * method.depth);
-  } else if (rows * weights.inputs * 4 / method.depth > kCachedBatchBytes) {
-    // The batch outgrows the second cache, so each slice of it serves many panels before the next.
+  } else {
+    // A block is as deep as the second cache allows, since whole stored rows are one run for memory. If the
+    // batch outgrows that cache, each slice of it serves a whole strip before the next.
+    const int64_t batch_inputs = kCachedBatchBytes / (4 * rows) * method.depth;
+    const int64_t block_inputs = 8 * kBlockBytes / (method.block_outputs * StoredWeights::bits(weights));
     method.strip_outputs = kWideStrip;
+    method.block_inputs *= larger(1, smaller(batch_inputs, block_inputs) / method.block_inputs);
   }
   return method;
 }

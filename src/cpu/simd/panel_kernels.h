@@ -9,7 +9,7 @@ namespace moesaic::cpu::MOESAIC_ISA {
 struct PanelProduct {
   const Words* rows;  // one group of a Batch
   const Words* panel;
-  int64_t vectors;  // the length of the rows; the panel has kLanes words for each
+  int64_t words;  // of each row; both operands have zeros up to a whole vector of them
   Sums sums;
   bool accumulate;
 };
@@ -40,17 +40,19 @@ struct PanelKernel {
     }
 
     const Words* panel = product.panel;
-    for (int64_t vector = 0; vector < product.vectors; ++vector) {
-      const Words* rows = product.rows + vector * kRows;
-      for (int word = 0; word < kLanes; ++word, panel += kVectors) {
-        if (word % kWordsPerStep == 0) prefetcher.step();
+    const auto* inputs = reinterpret_cast<const uint32_t*>(product.rows);
+    for (int64_t first = 0; first < product.words; first += kWordsPerStep) {
+      prefetcher.step();
+#pragma GCC unroll 1
+      for (int word = 0; word < kWordsPerStep; ++word, ++inputs, panel += kVectors) {
         MOESAIC_UNROLL
-        for (int row = 0; row < kCount; ++row) {
-          const Words input = broadcast(load<uint32_t>(reinterpret_cast<const uint32_t*>(rows + row) + word));
+        for (int64_t row = 0; row < kCount; ++row) {
+          const Words input = broadcast(load<uint32_t>(inputs + row * kLanes));
           MOESAIC_UNROLL
           for (int i = 0; i < kVectors; ++i) tile[row][i] = Arithmetic::multiply_add(tile[row][i], input, panel[i]);
         }
       }
+      if ((first + kWordsPerStep) % kLanes == 0) inputs += (kRows - 1) * kLanes;
     }
 
     MOESAIC_UNROLL
@@ -118,7 +120,7 @@ struct PanelKernel<Bf16Arithmetic> {
       _tile_zero(3);
     }
 
-    for (int64_t vector = 0; vector < product.vectors; ++vector) {
+    for (int64_t vector = 0; vector * kLanes < product.words; ++vector) {
       const Words* rows = product.rows + vector * kRows;
       const Words* panel = product.panel + vector * kLanes * kVectors;
       _tile_stream_loadd(4, rows, kVectorBytes);  // the hint keeps the panel in the first cache

@@ -1,5 +1,7 @@
 #include "cpu/simd/reader.h"
 
+#include "cpu/simd/transpose.h"
+
 namespace moesaic::cpu::MOESAIC_ISA {
 namespace {
 
@@ -10,13 +12,26 @@ int64_t lane_table_size(const WeightStack& weights) {
   return round_up(ceil_div(weights.data.first.columns, 4), kLanes) + kLanes;
 }
 
+// Reads one byte for each lane, and extends its sign.
+MOESAIC_INLINE HalfWords widen_signed_bytes(const uint8_t* bytes) {
+#ifdef __AVX512F__
+  return bit_cast<HalfWords>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(bytes), HalfWords);
+#endif
+}
+
 template <DType kDType>
 MOESAIC_INLINE Floats load_numbers(const char* address) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(address);
   if constexpr (kDType == DType::kFloat8E8M0) {
     return decode_e8m0(widen_bytes(bytes));
   } else if constexpr (kDType == DType::kFloat8E4M3) {
-    return decode_e4m3(widen_bytes(bytes) << 24);
+    // The same bits make an fp16 number that is 256 times smaller.
+    const auto codes = widen_signed_bytes(bytes);
+    const HalfWords halves = codes << 7 & 0xbfff;
+    return widen_fp16((codes & 0x7f) == 0x7f ? codes | 0x7e00 : halves) * 256.F;
   } else if constexpr (kDType == DType::kInt8) {
     return to_floats(bit_cast<Ints>(widen_bytes(bytes) << 24) >> 24);
   } else {
@@ -25,6 +40,7 @@ MOESAIC_INLINE Floats load_numbers(const char* address) {
 }
 
 // Writes factor * numbers[row, column] for a rectangle, and anything up to a vector past each row.
+// Prefetches the rectangle below it, which a later block will ask for.
 template <DType kDType>
 void decode_numbers(const Matrix& numbers, Range rows, Range columns, float factor, float* out, int64_t out_stride) {
   constexpr int64_t kSize = element_size(kDType);
@@ -33,20 +49,21 @@ void decode_numbers(const Matrix& numbers, Range rows, Range columns, float fact
   const int64_t column_stride = numbers.column_stride;
   // A vector may run into the next row, but not out of the matrix.
   const bool contiguous = column_stride == 1 || numbers.columns == 1;
-  const int64_t last_vector = contiguous ? numbers.index(numbers.rows - 1, numbers.columns - 1) + 1 - kLanes : -1;
-  for (int64_t row = 0; row < rows.size; ++row) {
-    for (int64_t column = 0; column < columns.size; column += kLanes) {
-      const int64_t index = (rows.first + row) * row_stride + (columns.first + column) * column_stride;
-      const char* source = data + index * kSize;
-      char gathered[kLanes * kSize];
-      if (index > last_vector) [[unlikely]] {
-        memset(gathered, 0, sizeof(gathered));
-        for (int64_t i = 0; i < smaller(kLanes, columns.size - column); ++i) {
-          memcpy(gathered + i * kSize, source + i * column_stride * kSize, kSize);
-        }
-        source = gathered;
-      }
-      store(out + row * out_stride + column, factor * load_numbers<kDType>(source));
+  const int64_t end = contiguous ? numbers.index(numbers.rows - 1, numbers.columns - 1) + 1 : 0;
+  for (int64_t row = rows.first; row < rows.end(); ++row, out += out_stride) {
+    const int64_t first = row * row_stride + columns.first * column_stride;
+    const int64_t readable = smaller(columns.size, end - first - (kLanes - 1));
+    const char* source = data + first * kSize;
+    int64_t column = 0;
+    for (; column < readable; column += kLanes) {
+      prefetch_line(source + (rows.size * row_stride + column) * kSize);
+      store(out + column, factor * load_numbers<kDType>(source + column * kSize));
+    }
+    for (; column < columns.size; column += kLanes) {
+      char gathered[kLanes * kSize] = {};
+      for (int64_t i = 0; i < smaller(kLanes, columns.size - column); ++i)
+        memcpy(gathered + i * kSize, source + (column + i) * column_stride * kSize, kSize);
+      store(out + column, factor * load_numbers<kDType>(gathered));
     }
   }
 }
@@ -75,6 +92,11 @@ bool StoredWeights::has_chunks(const WeightStack& weights, int64_t second_start)
   return contiguous && shares_scale(weights, codes) && (!weights.transposed || second_start % codes == 0);
 }
 
+int64_t StoredWeights::bits(const WeightStack& weights) {
+  return weights.format == Format::kPlain ? 8 * element_size(weights.data.first.dtype)
+                                          : 8 / codes_per_byte(weights.format);
+}
+
 int64_t StoredWeights::scratch_bytes(const WeightStack& weights, int64_t outputs, int64_t inputs) {
   if (weights.format == Format::kPlain) return 0;
   const int64_t rows = weights.transposed ? inputs : outputs;
@@ -101,7 +123,7 @@ Rectangle StoredWeights::codes(const Block& block) const {
   const Matrix matrix = weights_.data[block.expert];
   const bool plain = weights_.format == Format::kPlain;
   const int64_t size = element_size(matrix.dtype);
-  const int64_t bits = plain ? 8 * size : 8 / codes_per_byte(weights_.format);
+  const int64_t bits = StoredWeights::bits(weights_);
   const int64_t stride = (plain && transposed_ ? matrix.column_stride : matrix.row_stride) * size;
   const char* corner =
       static_cast<const char*>(matrix.data) + rows(block).first * stride + columns(block).first * bits / 8;
@@ -111,19 +133,6 @@ Rectangle StoredWeights::codes(const Block& block) const {
 Range StoredWeights::scale_columns(const Block& block) const {
   const int64_t first = block_column_of(weights_, columns(block).first);
   return {first, block_column_of(weights_, columns(block).end() - 1) + 1 - first};
-}
-
-// Coarser grids of scales are too small to matter.
-void StoredWeights::prefetch_scales(const Block& block) const {
-  if (weights_.format == Format::kPlain || weights_.block_rows != 1) return;
-  const Matrix scales = weights_.scales[block.expert];
-  const int64_t size = element_size(scales.dtype);
-  const Range blocks = scale_columns(block);
-  const int64_t corner = scales.index(block_row_of(weights_, rows(block).first), blocks.first);
-  Prefetcher({static_cast<const char*>(scales.data) + corner * size, rows(block).size, blocks.size * size,
-              scales.row_stride * size},
-             1)
-      .step();
 }
 
 StoredWeights::Scales StoredWeights::decode_scales(const Block& block) const {
@@ -149,8 +158,29 @@ StoredWeights::Scales StoredWeights::decode_scales(const Block& block) const {
     decode(decoder_of(scales.dtype), scales, global_scale_of(weights_, block.expert, row), scales_);
     if (zeros) decode(decode_numbers<DType::kInt8>, zeros, 1.F, zeros_);
   }
-  return {scales_, zeros ? zeros_ : nullptr, lane_blocks_ + columns(block).first / codes_per_lane(weights_),
-          -blocks.first, stride};
+  return {scales_,
+          zeros ? zeros_ : nullptr,
+          lane_blocks_ + columns(block).first / codes_per_lane(weights_),
+          -blocks.first,
+          stride,
+          blocks.first};
+}
+
+void StoredWeights::turn_scales(const Block& block) const {
+  const int64_t stride = round_up(scale_columns(block).size, kLanes);
+  for (int table = 0; table < (weights_.zeros ? 2 : 1); ++table) {
+    for (int64_t row = 0; row < rows(block).size; row += kLanes) {
+      for (int64_t column = 0; column < stride; column += kLanes) {
+        float* corner = (table == 0 ? scales_ : zeros_) + row * stride + column;
+        Words square[kLanes];
+        MOESAIC_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = load<Words>(corner + i * stride);
+        transpose(square);
+        MOESAIC_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(corner + i * stride, square[i]);
+      }
+    }
+  }
 }
 
 }  // namespace moesaic::cpu::MOESAIC_ISA

@@ -26,6 +26,8 @@ class StoredWeights {
   static bool is_transposed(const WeightStack& weights);
   // Whether chunks can be read from column 0 and from output `second_start`. If not, only weight_at() applies.
   static bool has_chunks(const WeightStack& weights, int64_t second_start);
+  // Of one stored weight.
+  static int64_t bits(const WeightStack& weights);
   // For blocks of at most this size.
   static int64_t scratch_bytes(const WeightStack& weights, int64_t outputs, int64_t inputs);
 
@@ -33,7 +35,6 @@ class StoredWeights {
 
   [[nodiscard]] const WeightStack& stack() const { return weights_; }
   [[nodiscard]] Rectangle codes(const Block& block) const;
-  void prefetch_scales(const Block& block) const;
 
   // A block's scales and zero points as floats, with the global scale multiplied in.
   struct Scales {
@@ -42,9 +43,12 @@ class StoredWeights {
     const uint32_t* lane_blocks = nullptr;  // the block of each lane of each chunk
     int64_t corner = 0;                     // a block's index is corner + row * stride + block
     int64_t stride = 0;
+    int64_t first_block = 0;
   };
   // The result lasts until the next call.
   [[nodiscard]] Scales decode_scales(const Block& block) const;
+  // Transposes each square of kLanes rows and blocks of that result, in place.
+  void turn_scales(const Block& block) const;
 
  private:
   [[nodiscard]] Range rows(const Block& block) const { return transposed_ ? block.inputs : block.outputs; }
@@ -111,22 +115,34 @@ class Reader {
 
   // The weights that a chunk stands for, by phase.
   MOESAIC_INLINE void dequantise(Codes codes, int64_t row, int64_t chunk, Floats (&phases)[kPhases]) const {
-    MOESAIC_UNROLL
-    for (int i = 0; i < kPhases; ++i) phases[i] = encoding_.phase(codes, i);
-    if constexpr (Encoding::kScaled) {
-      if (has_zeros()) {
-        const Floats zero = zeros(row, chunk);
-        MOESAIC_UNROLL
-        for (Floats& phase : phases) phase -= zero;
-      }
-      const Floats scale = scales(row, chunk);
-      MOESAIC_UNROLL
-      for (Floats& phase : phases) phase *= scale;
-    }
+    apply(codes, phases, [&](const float* values) { return by_lane(values, row, chunk); });
+  }
+  // The same for the codes of one lane of the first kLanes rows, after StoredWeights::turn_scales().
+  MOESAIC_INLINE void dequantise_lane(Codes codes, int64_t chunk, int lane, Floats (&phases)[kPhases]) const {
+    const uint64_t block = scales_.lane_blocks[chunk * kLanes + lane] - scales_.first_block;
+    const int64_t index =
+        scales_.corner + scales_.first_block + block % kLanes * scales_.stride + block / kLanes * kLanes;
+    apply(codes, phases, [&](const float* values) { return load<Floats>(values + index); });
   }
 
  private:
   static constexpr int64_t kChunkBytes = sizeof(Codes);
+
+  template <class Select>
+  MOESAIC_INLINE void apply(Codes codes, Floats (&phases)[kPhases], const Select& select) const {
+    MOESAIC_UNROLL
+    for (int i = 0; i < kPhases; ++i) phases[i] = encoding_.phase(codes, i);
+    if constexpr (Encoding::kScaled) {
+      if (has_zeros()) {
+        const Floats zero = select(scales_.zeros);
+        MOESAIC_UNROLL
+        for (Floats& phase : phases) phase -= zero;
+      }
+      const Floats scale = select(scales_.scales);
+      MOESAIC_UNROLL
+      for (Floats& phase : phases) phase *= scale;
+    }
+  }
 
   MOESAIC_INLINE Floats by_lane(const float* values, int64_t row, int64_t chunk) const {
     const uint32_t* blocks = scales_.lane_blocks + chunk * kLanes;

@@ -41,6 +41,19 @@ class Row {
     }
   }
 
+  // Whether the numbers are contiguous and of this type, for loops that are too hot to ask for each vector.
+  [[nodiscard]] bool is_dense(DType dtype) const { return stride_ == 1 && dtype_ == dtype; }
+  template <class Element>
+  [[nodiscard]] Element* data() const {
+    return reinterpret_cast<Element*>(data_);
+  }
+
+  // The bits of 2 * kLanes numbers of a dense 16-bit row.
+  [[nodiscard]] MOESAIC_INLINE Shorts get_bits(int64_t column) const {
+    const char* address = data_ + 2 * column;
+    return column + 2 * kLanes <= size_ ? load<Shorts>(address) : load_first<Shorts>(address, 2 * (size_ - column));
+  }
+
  private:
   [[nodiscard]] bool has_vector_at(int64_t column) const { return stride_ == 1 && column + kLanes <= size_; }
 
@@ -66,7 +79,12 @@ class Row {
 
 // Fills `out` from `in`, with zeros if that is shorter.
 inline void convert(Row in, Row out) {
-  for (int64_t column = 0; column < out.size(); column += kLanes) out.set(column, in.get(column));
+  int64_t column = 0;
+  if (in.is_dense(DType::kFloat32) && out.is_dense(DType::kBFloat16)) {
+    for (const int64_t size = smaller(in.size(), out.size()); column + kLanes <= size; column += kLanes)
+      store(out.data<uint16_t>() + column, narrow_bf16(load<Floats>(in.data<float>() + column)));
+  }
+  for (; column < out.size(); column += kLanes) out.set(column, in.get(column));
 }
 
 // Only a gated activation reads `ups`. If `interleaved`, they alternate with the gates in `gates`.

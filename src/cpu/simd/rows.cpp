@@ -32,7 +32,7 @@ void combine_stretch(const Combine& step, int64_t token, int64_t first) {
 }  // namespace
 
 void activate_row(const Activation& activation, bool interleaved, Row gates, Row ups, Row out) {
-  constexpr int kVectors = 2;
+  constexpr int kVectors = kRegisters / 8;  // at once, to hide the latency of the long formulas
   for (int64_t first = 0; first < out.size(); first += kVectors * kLanes) {
     Real gate[kVectors];
     Real up[kVectors];

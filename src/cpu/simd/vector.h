@@ -153,10 +153,15 @@ MOESAIC_INLINE HalfWords narrow(Words words) {
 
 MOESAIC_INLINE Floats widen_bf16(HalfWords halves) { return bit_cast<Floats>(widen(halves) << 16); }
 
-// Rounds to nearest even. The processor's own conversion would flush subnormals.
+// Rounds to nearest even.
 MOESAIC_INLINE HalfWords narrow_bf16(Floats values) {
+#ifdef __AVX512BF16__
+  constexpr int kSubnormal = 0x20;  // which the processor's own conversion would flush
+  if (_mm512_fpclass_ps_mask(values, kSubnormal) == 0) [[likely]]
+    return bit_cast<HalfWords>(_mm512_cvtneps_pbh(values));
+#endif
   const auto bits = bit_cast<Words>(values);
-  return narrow(values != values ? broadcast(0x7fc0U) : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  return narrow((values != values ? bits | 1U << 22 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 MOESAIC_INLINE Floats widen_fp16(HalfWords halves) {
