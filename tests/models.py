@@ -12,7 +12,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 HIDDEN, EXPERTS, VOCABULARY = 64, 8, 96
-BYPASS_THE_HOOK = ["dbrx", "llama4", "longcat_flash", "step3p7"]
+BYPASS_THE_HOOK = ["dbrx", "llama4", "longcat_flash", "step3p7"]  # in transformers 5.17
 USE_THE_HOOK = sorted(
     {
         file.parent.name

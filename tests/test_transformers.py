@@ -73,7 +73,7 @@ def calls(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("kind", models.USE_THE_HOOK + models.BYPASS_THE_HOOK)
+@pytest.mark.parametrize("kind", sorted({*models.USE_THE_HOOK, *models.BYPASS_THE_HOOK}))
 def test_every_model_type(device, kind, calls):
     model = models.build(kind).to(device)
     expected = outputs_and_gradients(model)
@@ -233,10 +233,20 @@ def test_a_router_that_samples_in_training_does_so_still(calls):
 
 
 def test_unknown_experts_are_left_and_reported():
-    config = transformers.AriaTextConfig(hidden_size=32, intermediate_size=8, num_hidden_layers=1, vocab_size=8)
-    report = moesaic.patch(transformers.AriaTextModel(config))
-    assert not report.changed and "AriaExperts" in report.left["layers.0.mlp.experts"]
+    report = moesaic.patch(nn.ModuleDict({"experts": nn.Bilinear(2, 2, 2)}))
+    assert not report.changed and "Bilinear" in report.left["experts"]
     assert "no mixture-of-experts layers" in str(moesaic.patch(nn.Linear(2, 2)))
+
+
+def test_experts_with_a_flag_from_a_later_transformers(calls):
+    model = models.build("qwen3_moe")
+    for block in blocks_of(model):
+        block.experts.has_a_novelty = True
+    assert "has_a_novelty" in moesaic.patch(model).left["model.layers.0.mlp.experts"]
+    outputs(model)
+    assert not calls
+    with pytest.raises(NotImplementedError, match="has_a_novelty"):
+        moesaic.transformers.install(model, config=model.config)
 
 
 def test_autocast_and_float32_tokens(device):

@@ -19,7 +19,7 @@ from moesaic import reference
 from moesaic.activation import Activation
 from moesaic.transformers.probe import Settings, laboratory, numbers_named, settings_of, stand_in, still_has
 
-_PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
+_OTHER_STEPS = ("gate_up_proj", "up_proj", "down_proj", "post_expert_norm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _probe(module: Any, width: int) -> _Finding:
 def _has_own_tensors(module: nn.Module) -> bool:
     """An activation that has parameters can change at any time, and needs its gradients."""
     names = [name for name, _ in itertools.chain(module.named_parameters(), module.named_buffers())]
-    return any(not name.removeprefix("parametrizations.").startswith(_PROJECTIONS) for name in names)
+    return any(not name.removeprefix("parametrizations.").startswith(_OTHER_STEPS) for name in names)
 
 
 def _candidates(module: Any) -> Iterator[tuple[Activation, bool]]:

@@ -34,7 +34,15 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     options: dict[str, Any] = {"num_experts": w1.shape[0] + 1}
     if getattr(module, "has_bias", False):
         options.update(b1=getattr(module, _first_name(module) + "_bias"), b2=module.down_proj_bias)
-    return _run(module, hidden_states, w1, w2, top_k_weights, top_k_index, options)
+    if not getattr(module, "has_post_expert_norm", False):
+        return _run(module, hidden_states, w1, w2, top_k_weights, top_k_index, options)
+
+    # The norm comes before the weighted sum, so each slot goes through as a token of its own.
+    ids = top_k_index.reshape(-1, 1)
+    tokens = hidden_states.repeat_interleave(top_k_index.shape[1], dim=0)
+    rows = _run(module, tokens, w1, w2, torch.ones_like(ids, dtype=torch.float32), ids, options)
+    rows = module._apply_post_expert_norm(rows, ids[:, 0].clamp(max=w1.shape[0] - 1))
+    return (rows.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
 def gpt_oss_forward(module: Any, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
     "longcat_flash.LongcatFlashExperts": experts.longcat_forward,
     "step3p7.Step3p7Experts": experts.experts_forward,
 }
+_KNOWN_FEATURES = {"has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated"}
 _WRAPPED = 'its forward is already wrapped; load the model with experts_implementation="moesaic"'
 _SWIZZLED = 'transformers has repacked its weights; load the model with experts_implementation="moesaic"'
 
@@ -73,6 +74,12 @@ def _uses_hook(module: nn.Module) -> bool:
     return "is_concatenated" in vars(module) and "experts_interface" in getattr(code, "co_freevars", ())
 
 
+def _unknown_features(module: nn.Module) -> str:
+    """The hook describes experts by flags, and a later transformers may add one that changes what they compute."""
+    flags = {name for name, value in vars(module).items() if value is True and name.startswith(("has_", "is_"))}
+    return ", ".join(sorted(flags - _KNOWN_FEATURES))
+
+
 class _Installer:
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -81,7 +88,11 @@ class _Installer:
 
     def visit_experts(self, name: str, module: Any) -> None:
         kind = type(module).__name__
-        if _uses_hook(module):
+        if _uses_hook(module) and (features := _unknown_features(module)):
+            self.left[name] = f"{kind} declares {features}, which moesaic does not know"
+            if self.config is not None:  # the hook would call moesaic all the same
+                raise NotImplementedError(f"moesaic: {self.left[name]}. Choose another experts_implementation.")
+        elif _uses_hook(module):
             if self.config is None:
                 self._select(module)
             self.changed[name] = self._describe(module)

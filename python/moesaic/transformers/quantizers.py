@@ -24,7 +24,7 @@ from moesaic.transformers.replace import replace_forward, selects_moesaic
 
 
 class _Selectable(HfQuantizer):
-    """The check of the environment waits for the first call that shows which implementation was asked for."""
+    """The check of the environment waits for the model, whose config shows which implementation was asked for."""
 
     quantization_config: Any
     ours = False
@@ -36,13 +36,13 @@ class _Selectable(HfQuantizer):
         else:
             super().validate_environment(**kwargs)
 
-    def update_tp_plan(self, config: Any) -> Any:
+    def preprocess_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
         environment, self._environment = self._environment, None
         if environment is not None:
-            self.ours = selects_moesaic(config)
+            self.ours = selects_moesaic(model.config)
             if not self.ours:
                 super().validate_environment(**environment)
-        return super().update_tp_plan(config)
+        super().preprocess_model(model, *args, **kwargs)
 
 
 class Fp8Quantizer(_Selectable, FineGrainedFP8HfQuantizer):
@@ -83,9 +83,9 @@ class Mxfp4Experts(nn.Module):
 
 
 class Mxfp4Quantizer(_Selectable, Mxfp4HfQuantizer):
-    def _process_model_before_weight_loading(self, model: Any, use_kernels: bool = False, **kwargs: Any) -> None:
+    def _process_model_before_weight_loading(self, model: Any, *args: Any, **kwargs: Any) -> None:
         if not self.ours:
-            super()._process_model_before_weight_loading(model, use_kernels, **kwargs)
+            super()._process_model_before_weight_loading(model, *args, **kwargs)
             return
         skipped = self.get_modules_to_not_convert(
             model, self.quantization_config.modules_to_not_convert, model._keep_in_fp32_modules
