@@ -98,6 +98,16 @@ void use_fp8_rows(Run& run, Job& job) {
   quantise_rows(run, in, first.gemm.in, first.input_scales);
 }
 
+// Drawing a ticket and waiting for its rows take as long as reading some tens of KB. Tiles that are shorter than that
+// share a ticket, as long as every block still gets several.
+int run_length(const Kernel& kernel, const Gemm& gemm, int blocks, int places) {
+  constexpr int64_t kBytes = 96 * 1024;
+  const Matrix& data = gemm.weights.data.first;
+  const int64_t tile_bytes = data.rows * data.columns * element_size(data.dtype) / blocks;
+  const int64_t groups = std::max(gemm.out.rows / kernel.tokens, std::min<int64_t>(gemm.out.rows, gemm.experts));
+  return static_cast<int>(std::max<int64_t>(std::min(kBytes / tile_bytes, groups * blocks / (4 * places)), 1));
+}
+
 // Lays out a job for these products and launches it. `job` comes with its small batch, if it has one.
 void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
   const Gemm& first = **products.begin();
@@ -110,19 +120,21 @@ void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
   if (kernel.reads_fp8_rows && rows > 0) use_fp8_rows(run, job);
   if (run.dry() || rows == 0) return;
 
-  int64_t most_tiles = 0;
+  const int places = device_facts(run.device()).multiprocessors * kernel.resident;
+  int64_t most_tickets = 0;
   for (Pass& pass : std::span(job.passes, job.pass_count)) {
     const Gemm& gemm = pass.gemm;
     pass.blocks = static_cast<int32_t>(ceil_div(gemm.weights.outputs, kernel.rows));
     pass.steps = static_cast<int32_t>(ceil_div(gemm.weights.inputs, kernel.depth));
+    pass.run = run_length(kernel, gemm, pass.blocks, places);
+    pass.runs = ceil_div(pass.blocks, pass.run);
     const auto map_of = kernel.pairs_runs && gemm.has_halves() ? make_pairing_map : make_map;
     pass.weight_map = map_of(as_stored(gemm.weights), gemm.experts, kernel.weight_box_rows, kernel.weight_box_bytes);
     pass.maps_input = kernel.input_box_rows > 0 && gemm.slots == nullptr && !job.is_small && can_map({gemm.in}, 1);
     if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
-    most_tiles += most_groups * pass.blocks;
+    most_tickets += most_groups * pass.runs;
   }
-  const int places = device_facts(run.device()).multiprocessors * kernel.resident;
-  kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, places)));
+  kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tickets, places)));
 }
 
 bool is_small(const Layer& layer) {

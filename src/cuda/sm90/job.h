@@ -13,7 +13,9 @@ struct Pass {
   CUtensorMap weight_map;
   CUtensorMap input_map;  // set only if `maps_input`
   int32_t blocks;         // tiles that cover an expert's weights
-  int32_t steps;          // stages that cover the inputs
+  int32_t run;            // how many of them one ticket is good for
+  int32_t runs;
+  int32_t steps;  // stages that cover the inputs
   bool maps_input;
   Gemm gemm;
   // Present where the rows of gemm.in or gemm.out are e4m3 codes; see fp8_rows.cuh.

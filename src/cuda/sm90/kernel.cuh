@@ -138,33 +138,39 @@ class Block {
     typename WorkRing::Cursor work_at;
     typename StageRing::Cursor at;
     while (true) {
-      const Work work = finder.find(ticket);
+      Work work = finder.find(ticket);
       uint32_t next = 0;
       if (cute::elect_one_sync()) {  // always the same lane
-        work_ring_.await_free(work_at);
-        works_[work_at.slot] = work;
-        work_ring_.filled(work_at);
-        work_at.advance();
-        if (work.rows == 0) {
-          close_queue(job, ticket, finder.tiles());
-        } else {
-          next = load_tile(job, work, at);
+        const Pass& pass = job.passes[work.pass];
+        const int last = min(work.block + pass.run, pass.blocks) - 1;
+#pragma unroll 1
+        for (;; ++work.block) {
+          work_ring_.await_free(work_at);
+          works_[work_at.slot] = work;
+          work_ring_.filled(work_at);
+          work_at.advance();
+          if (work.rows == 0) break;
+          next = load_tile(job, work, work.block == last, at);
+          if (work.block == last) break;
         }
+        if (work.rows == 0) close_queue(job, ticket, finder.tickets());
       }
       if (work.rows == 0) return;
       ticket = __reduce_max_sync(kAllLanes, next);
     }
   }
 
-  // Returns the next ticket, drawn just early enough to arrive in time: any earlier, and blocks would hoard tiles.
-  __device__ __forceinline__ uint32_t load_tile(const Job& job, const Work& work, typename StageRing::Cursor& at) {
+  // If it `draws`, returns the next ticket, drawn just early enough to arrive in time: any earlier, and blocks would
+  // hoard tiles.
+  __device__ __forceinline__ uint32_t load_tile(const Job& job, const Work& work, bool draws,
+                                                typename StageRing::Cursor& at) {
     const Pass& pass = job.passes[work.pass];
     const typename Weights::Loader loader(pass, work);
     const int steps = pass.steps;
     uint32_t ticket = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
-      if (step == max(steps - 2, 0)) ticket = draw_ticket(job);
+      if (draws && step == max(steps - 2, 0)) ticket = draw_ticket(job);
       stage_ring_.await_free(at);
       loader.load(weights_[at.slot], step, stage_ring_.expect(at, loader.bytes()));
       stage_ring_.filled(at);
