@@ -153,10 +153,14 @@ class Worker {
     batch_.group = method_.group;
     batch_.vectors = round_up(step_.weights.inputs, method_.chunk) / (method_.depth * kLanes);
     sums_.stride = Buffers::sums_stride(plan_, method_);
-    for (int64_t i = 0; i < task.rows; ++i) {
-      const int64_t row = task.first_row + i;
-      const int64_t source = step_.slots != nullptr ? step_.slots[row] / step_.top_k : row;
-      method_.stage(Row(step_.in, source), batch_.at(i, 0), batch_.group);
+    for (int64_t first = 0; first < task.rows; first += kStagedRows) {
+      const int64_t count = smaller(kStagedRows, task.rows - first);
+      Row rows[kStagedRows];
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t row = task.first_row + first + i;
+        rows[i] = Row(step_.in, step_.slots != nullptr ? step_.slots[row] / step_.top_k : row);
+      }
+      method_.stage(rows, first, count, batch_);
     }
   }
 

@@ -38,9 +38,11 @@ struct BlockProduct {
   Rectangle upcoming;  // to prefetch meanwhile
 };
 
+inline constexpr int kStagedRows = 4;  // at once, as many streams from memory
+
 struct Method {
-  // Writes one row of a batch to `operands`, `group` vectors apart.
-  void (*stage)(Row in, Words* operands, int64_t group) = nullptr;
+  // Writes `count` rows, at most kStagedRows, to the batch from row `first` on.
+  void (*stage)(const Row* rows, int64_t first, int64_t count, const Batch& batch) = nullptr;
   void (*multiply)(const BlockProduct& product) = nullptr;
   int64_t group = 0;
   int64_t chunk = 0;  // inputs
@@ -56,27 +58,34 @@ struct Method {
 
 // Puts the inputs in the order in which an encoding with kPhases yields its weights.
 template <class Arithmetic, int kPhases>
-void stage_row(Row in, Words* operands, int64_t group) {
-  constexpr bool kAsStored = kPhases == 2 && Arithmetic::kDepth == 2;
-  for (int64_t first = 0; first < in.size(); first += int64_t{kPhases} * kLanes) {
-    if (kAsStored && in.is_dense(DType::kBFloat16)) {
-      *operands = bit_cast<Words>(in.get_bits(first));
-      operands += group;
-      continue;
-    }
-    Floats phases[kPhases];
-    MOESAIC_UNROLL
-    for (int64_t i = 0; i < kPhases; ++i) phases[i] = in.get(first + i * kLanes);
-    unzip(phases);
-    MOESAIC_UNROLL
-    for (int i = 0; i < kPhases / Arithmetic::kDepth; ++i, operands += group)
-      *operands = Arithmetic::operand(phases, i);
+MOESAIC_INLINE void stage_chunk(const Row& in, int64_t first, Words* operands, int64_t group) {
+  if (kPhases == 2 && Arithmetic::kDepth == 2 && in.is_dense(DType::kBFloat16)) {
+    *operands = bit_cast<Words>(in.get_bits(first));
+    return;
+  }
+  Floats phases[kPhases];
+  MOESAIC_UNROLL
+  for (int64_t i = 0; i < kPhases; ++i) phases[i] = in.get(first + i * kLanes);
+  unzip(phases);
+  MOESAIC_UNROLL
+  for (int i = 0; i < kPhases / Arithmetic::kDepth; ++i) operands[i * group] = Arithmetic::operand(phases, i);
+}
+
+template <class Arithmetic, int kPhases>
+void stage_rows(const Row* rows, int64_t first, int64_t count, const Batch& batch) {
+  Words* operands[kStagedRows];
+  for (int64_t i = 0; i < count; ++i) operands[i] = batch.at(first + i, 0);
+  const int64_t group = batch.group;
+  for (int64_t vector = 0, end = batch.vectors; vector < end; vector += kPhases / Arithmetic::kDepth) {
+    for (int64_t i = 0; i < count; ++i)
+      stage_chunk<Arithmetic, kPhases>(rows[i], vector * Arithmetic::kDepth * kLanes, operands[i] + vector * group,
+                                       group);
   }
 }
 
 template <class Arithmetic, int kPhases>
 Method staged_for(int64_t group, void (*multiply)(const BlockProduct&)) {
-  return {stage_row<Arithmetic, kPhases>, multiply, group, int64_t{kPhases} * kLanes, Arithmetic::kDepth};
+  return {stage_rows<Arithmetic, kPhases>, multiply, group, int64_t{kPhases} * kLanes, Arithmetic::kDepth};
 }
 
 // Calls visit(integral_constant<count>) for a count from 1 to kMost, or else for kMost.

@@ -7,9 +7,11 @@
 
 namespace moesaic::cpu::MOESAIC_ISA {
 
-// Lanes past the end read as zero and are not written.
+// Lanes past the end read as zero and are not written. A call that is not inlined takes a Row by reference:
+// copying one to the stack waits for every earlier store, and so for its cache miss.
 class Row {
  public:
+  Row() : Row(nullptr, 0) {}
   Row(void* data, DType dtype, int64_t size, int64_t stride = 1)
       : data_(static_cast<char*>(data)), size_(size), stride_(stride), dtype_(dtype) {}
   Row(float* data, int64_t size) : Row(data, DType::kFloat32, size) {}
@@ -78,7 +80,7 @@ class Row {
 };
 
 // Fills `out` from `in`, with zeros if that is shorter.
-inline void convert(Row in, Row out) {
+MOESAIC_INLINE void convert(Row in, Row out) {
   int64_t column = 0;
   if (in.is_dense(DType::kFloat32) && out.is_dense(DType::kBFloat16)) {
     for (const int64_t size = smaller(in.size(), out.size()); column + kLanes <= size; column += kLanes)
@@ -88,6 +90,6 @@ inline void convert(Row in, Row out) {
 }
 
 // Only a gated activation reads `ups`. If `interleaved`, they alternate with the gates in `gates`.
-void activate_row(const Activation& activation, bool interleaved, Row gates, Row ups, Row out);
+void activate_row(const Activation& activation, bool interleaved, const Row& gates, const Row& ups, const Row& out);
 
 }  // namespace moesaic::cpu::MOESAIC_ISA

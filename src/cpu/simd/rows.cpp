@@ -9,6 +9,7 @@ namespace {
 
 // Sums a stretch of one token's columns, in a buffer that stays in the first cache.
 constexpr int64_t kStretch = 2048;
+constexpr int kRowsAtOnce = 4;  // as many streams from memory
 
 void combine_stretch(const Combine& step, int64_t token, int64_t first) {
   const int64_t size = smaller(kStretch, step.out.columns - first);
@@ -16,22 +17,32 @@ void combine_stretch(const Combine& step, int64_t token, int64_t first) {
   Floats sums[kStretch / kLanes];
   for (int64_t i = 0; i < vectors; ++i) sums[i] = Floats{};
 
-  for (int64_t choice = 0; choice < step.row_map.columns; ++choice) {
-    const int64_t row = step.row_map.int_at(token, choice);
-    if (row == kNoRow) continue;
-    const bool identity = row == kIdentityRow;
-    const float weight = step.weights && (identity || step.weight_rows) ? step.weights.at(token, choice) : 1.F;
-    const Row in = (identity ? Row(step.identity, token) : Row(step.rows, row)).part(first, size);
-    for (int64_t i = 0; i < vectors; ++i) sums[i] += weight * in.get(i * kLanes);
+  for (int64_t choice = 0; choice < step.row_map.columns;) {
+    Row rows[kRowsAtOnce];
+    float weights[kRowsAtOnce];
+    int count = 0;
+    for (; count < kRowsAtOnce && choice < step.row_map.columns; ++choice) {
+      const int64_t row = step.row_map.int_at(token, choice);
+      if (row == kNoRow) continue;
+      const bool identity = row == kIdentityRow;
+      weights[count] = step.weights && (identity || step.weight_rows) ? step.weights.at(token, choice) : 1.F;
+      rows[count++] = (identity ? Row(step.identity, token) : Row(step.rows, row)).part(first, size);
+    }
+    for (int64_t i = 0; i < vectors; ++i) {
+      Floats sum = sums[i];
+      MOESAIC_UNROLL
+      for (int j = 0; j < kRowsAtOnce; ++j) {
+        if (j < count) sum += weights[j] * rows[j].get(i * kLanes);
+      }
+      sums[i] = sum;
+    }
   }
-
-  const Row out = Row(step.out, token).part(first, size);
-  for (int64_t i = 0; i < vectors; ++i) out.set(i * kLanes, sums[i]);
+  convert(Row(reinterpret_cast<float*>(sums), size), Row(step.out, token).part(first, size));
 }
 
 }  // namespace
 
-void activate_row(const Activation& activation, bool interleaved, Row gates, Row ups, Row out) {
+void activate_row(const Activation& activation, bool interleaved, const Row& gates, const Row& ups, const Row& out) {
   constexpr int kVectors = kRegisters / 8;  // at once, to hide the latency of the long formulas
   for (int64_t first = 0; first < out.size(); first += kVectors * kLanes) {
     Real gate[kVectors];

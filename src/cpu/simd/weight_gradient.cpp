@@ -51,8 +51,8 @@ class GradientBlock {
 
   // The rows that share one word. Those past the expert's last are empty, and so read as zero.
   struct WordRows {
-    Row first{nullptr, 0};
-    Row last{nullptr, 0};
+    Row first;
+    Row last;
 
     // Two vectors of columns.
     MOESAIC_INLINE void get(int64_t column, Words (&out)[2]) const {
