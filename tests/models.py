@@ -37,6 +37,8 @@ SMALL = {
     **dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "mamba_d_state", "ssm_state_size"], 8),
     **dict.fromkeys(["mamba_chunk_size", "chunk_size", "mamba_head_dim"], 8),
     "mlp_layer_types": ["sparse"] * 2,
+    "mlp_only_layers": [],
+    "index_num_heads": 1,
     "n_shared_experts": 1,
     "eos_token_id": 1,
     "topk_group": 1,

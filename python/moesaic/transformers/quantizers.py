@@ -6,6 +6,7 @@ quantisers are its own for every other implementation.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -56,6 +57,16 @@ class Fp8Quantizer(_Selectable, FineGrainedFP8HfQuantizer):
         for module in model.modules():
             if isinstance(module, FP8Linear):
                 replace_forward(module, _dense_on_cpu if has_own_kernels else experts.fp8_linear_forward, model.config)
+            elif hasattr(module, "gate_up_proj_scale_inv"):
+                _expect_two_grids(module)
+
+
+def _expect_two_grids(module: Any) -> None:
+    """A checkpoint's gate and up each end in a short block, where transformers expects one grid over both."""
+    scales, rows = module.gate_up_proj_scale_inv, module.gate_up_proj.shape[1] // 2
+    if module.block_size is not None and module.gate_up_proj.dtype == torch.float8_e4m3fn:
+        shape = (len(scales), 2 * math.ceil(rows / module.block_size[0]), scales.shape[2])
+        module.gate_up_proj_scale_inv = nn.Parameter(scales.new_empty(shape), scales.requires_grad)
 
 
 def _dense_on_cpu(module: nn.Module, input: torch.Tensor) -> torch.Tensor | None:
