@@ -1,4 +1,4 @@
-// The weight policy for FP4, INT4 and INT8: codes are decoded in registers, against 16-bit tokens.
+// The weight policy for FP4, INT4 and INT8: codes are decoded in registers, against 16-bit tokens that are dealt.
 //
 //   codes ----TMA------------> stage --+
 //                                      +--> decode, subtract, scale --> wgmma's register operand
@@ -7,8 +7,8 @@
 // What scales a whole row is applied to the sums instead, in fp32.
 #pragma once
 
+#include "cuda/sm90/converting_loader.cuh"
 #include "cuda/sm90/scale_loader.cuh"
-#include "cuda/sm90/token_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
 
@@ -19,8 +19,8 @@ struct DecodedWeights {
   using Decoder = PairDecoder<kFormat, Element>;
   using Codes = typename Decoder::Codes;
   using Loader = WeightLoader<Tile, Codec<kFormat>::kBits>;
-  using Tokens = TokenLoader<Tile, false, 1>;
-  using BlockScales = ScaleLoader<Element, Decoder, Tile, Tile::kSlabs * Tile::kResident == 1 ? 6 : 2>;
+  using Tokens = LoaderOfForm<Element, Tile, RowForm::kDealt, 4>;
+  using BlockScales = ScaleLoader<Element, Decoder, Tile, Tile::kTokens <= kWarpSize ? 7 : 4>;
   using Scales = typename BlockScales::Stage;
   static constexpr int kScaleThreads = BlockScales::kThreads;
   static constexpr int kUnits = BlockScales::kUnits;
@@ -30,38 +30,34 @@ struct DecodedWeights {
   class Multiplier {
    public:
     __device__ __forceinline__ Multiplier(const Gemm& gemm, const Work& work, int /*team*/, int thread)
-        : gemm_(gemm), work_(work), thread_(thread) {}
+        : gemm_(gemm), work_(work), thread_(thread), half_(thread / 2 % 2 * (BlockScales::halves(gemm.weights) - 1)) {}
 
-    // Fragments go in batches of two, and each batch is decoded while the one before it is being multiplied.
+    // A piece is one unit of one slab. Each batch of them is decoded while the one before it is being multiplied.
     template <int kWidth, class Callback>
     __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const typename Loader::Stage& stage,
                                              uint64_t tokens, const Scales& scales, int /*step*/,
                                              Callback previous_retired) const {
-      constexpr int kUnrolled = Tile::kSlabs == 1 ? kUnits : 1;
-      Batch batch;
-      read(batch, stage, scales, 0, 0);
-#pragma unroll kUnrolled
-      for (int unit = 0; unit < kUnits; ++unit) {
+      constexpr int kPieces = kUnits * Tile::kSlabs;
+      Piece pieces[kBatch];
+      read(pieces, stage, scales, 0);
 #pragma unroll
-        for (int first = 0; first < kUnitFragments; first += 2) {
-          uint32_t fragments[2][4];
-          decode(batch, first, fragments);
-          if (first + 2 < kUnitFragments) {
-            read(batch, stage, scales, unit, first + 2);
-          } else if (unit + 1 < kUnits) {
-            read(batch, stage, scales, unit + 1, 0);
-          }
-          cute::warpgroup_arrive();
+      for (int first = 0; first < kPieces; first += kBatch) {
+        uint32_t fragments[kBatch][2][4];
 #pragma unroll
-          for (int i = first; i < first + 2; ++i) {
-            const unsigned k = 2 * unit + k_of(i);
-            const uint64_t b = tokens + descriptor_offset<Major::K>(k, Tile::kTokens);
-            Wgmma<Element, kWidth>::run(sums[slab_of(i)], fragments[i % 2], b);
+        for (int i = 0; i < kBatch; ++i) decode(pieces[i], fragments[i]);
+        if (first + kBatch < kPieces) read(pieces, stage, scales, first + kBatch);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+#pragma unroll
+          for (int k = 0; k < 2; ++k) {
+            const uint64_t b = tokens + descriptor_offset<Major::K>(2 * unit_of(first + i) + k, Tile::kTokens);
+            Wgmma<Element, kWidth>::run(sums[slab_of(first + i)], fragments[i][k], b);
           }
-          cute::warpgroup_commit_batch();
-          cute::warpgroup_wait<1>();
-          if (unit == 0 && first == 0) previous_retired();
         }
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (first == 0) previous_retired();
       }
     }
 
@@ -70,59 +66,54 @@ struct DecodedWeights {
     }
 
    private:
-    // A fragment's registers are: its first row, the row 8 below, and both again 8 inputs on.
-    struct Batch {
-      uint32_t codes[2][4];
-      uint2 scales[Tile::kSlabs];
-      uint2 zeros[Tile::kSlabs];
+    // Of a thread's two rows.
+    struct Piece {
+      Codes codes[2];
+      Pair<Element> scales;
+      Pair<Element> zeros;
     };
 
-    static constexpr int kUnitFragments = 2 * Tile::kSlabs;
-    static __device__ constexpr int k_of(int fragment) { return fragment / Tile::kSlabs; }
-    static __device__ constexpr int slab_of(int fragment) { return fragment % Tile::kSlabs; }
+    static constexpr int kBatch = 2 / Tile::kSlabs;  // any more, and ptxas lacks the registers
+    static __device__ constexpr int unit_of(int piece) { return piece / Tile::kSlabs; }
+    static __device__ constexpr int slab_of(int piece) { return piece % Tile::kSlabs; }
 
-    __device__ __forceinline__ void read(Batch& batch, const typename Loader::Stage& stage, const Scales& scales,
-                                         unsigned unit, int first) const {
+    __device__ __forceinline__ void read(Piece (&pieces)[kBatch], const typename Loader::Stage& stage,
+                                         const Scales& scales, int first) const {
       constexpr int kRowBytes = Loader::kBoxBytes;
       const unsigned row = Tile::row_of(thread_, 0);
       const unsigned swizzle = row * kRowBytes / kLineBytes % (kRowBytes / kVectorBytes) * kVectorBytes;
-      const char* start = stage.lines[0] + row * kRowBytes + thread_ % 4 * sizeof(Codes);
+      const unsigned start = row * kRowBytes + (thread_ % 4 * sizeof(Codes) ^ swizzle);
 #pragma unroll
-      for (int i = first; i < first + 2; ++i) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const unsigned byte = (unit * 4 + k_of(i) * 2 + j / 2) * 4 * sizeof(Codes);
-          const char* vector =
-              start + ((byte - byte % kVectorBytes) ^ swizzle) + (slab_of(i) * kMmaRows + j % 2 * 8) * kRowBytes;
-          batch.codes[i % 2][j] = *reinterpret_cast<const Codes*>(vector + byte % kVectorBytes);
-        }
-        if (k_of(i) != 0) continue;
-        const unsigned entry = BlockScales::entry_of(row) + slab_of(i) * kMmaRows / 2;
-        batch.scales[slab_of(i)] = scales.planes[0][unit][entry];
-        if constexpr (Decoder::kHasZeros) batch.zeros[slab_of(i)] = scales.planes[1][unit][entry];
+      for (int i = 0; i < kBatch; ++i) {
+        const int unit = unit_of(first + i);
+        const int slab_row = slab_of(first + i) * kMmaRows;
+        const char* codes = stage.lines[0] + (start ^ unit * 4 * sizeof(Codes)) + slab_row * kRowBytes;
+        pieces[i].codes[0] = *reinterpret_cast<const Codes*>(codes);
+        pieces[i].codes[1] = *reinterpret_cast<const Codes*>(codes + 8 * kRowBytes);
+        const unsigned word = (BlockScales::entry_of(row) + slab_row / 2) * kUnits + unit;
+        pieces[i].scales = bit_cast<Pair<Element>>(scales.planes[0][half_][word]);
+        if constexpr (Decoder::kHasZeros) pieces[i].zeros = bit_cast<Pair<Element>>(scales.planes[1][half_][word]);
       }
     }
 
-    static __device__ __forceinline__ void decode(const Batch& batch, int first, uint32_t (&fragments)[2][4]) {
+    // A fragment's registers are: its first row, the row 8 below, and both again 8 places on.
+    static __device__ __forceinline__ void decode(const Piece& piece, uint32_t (&fragments)[2][4]) {
 #pragma unroll
-      for (int i = first; i < first + 2; ++i) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const auto entry = [&](uint2 rows) {
-            const auto both = bit_cast<Pair<Element>>(j % 2 == 0 ? rows.x : rows.y);
-            return k_of(i) == 0 ? Pair<Element>{both.x, both.x} : Pair<Element>{both.y, both.y};
-          };
-          Pair<Element> pair = Decoder::raw(batch.codes[i % 2][j]);
-          if constexpr (Decoder::kHasZeros) pair = __hsub2_rn(pair, entry(batch.zeros[slab_of(i)]));
-          fragments[i % 2][j] = bit_cast<uint32_t>(__hmul2_rn(pair, entry(batch.scales[slab_of(i)])));
-          cute::warpgroup_fence_operand(fragments[i % 2][j]);
-        }
+      for (int i = 0; i < 8; ++i) {
+        const auto own = [&](Pair<Element> rows) {
+          return i % 2 == 0 ? Pair<Element>{rows.x, rows.x} : Pair<Element>{rows.y, rows.y};
+        };
+        Pair<Element> pair = Decoder::raw(piece.codes[i % 2], i / 2);
+        if constexpr (Decoder::kHasZeros) pair = __hsub2_rn(pair, own(piece.zeros));
+        fragments[i / 4][i % 4] = bit_cast<uint32_t>(__hmul2_rn(pair, own(piece.scales)));
+        cute::warpgroup_fence_operand(fragments[i / 4][i % 4]);
       }
     }
 
     const Gemm& gemm_;
     const Work& work_;
     unsigned thread_;
+    unsigned half_;  // of a unit, whose scales this thread needs
   };
 };
 

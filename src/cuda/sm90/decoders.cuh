@@ -1,9 +1,10 @@
-// Two neighbouring codes of a weight format, decoded into one register of two 16-bit weights.
+// Eight neighbouring codes of a weight format, decoded into four registers of two 16-bit weights. Pair j has codes j
+// and j + 4, which lie 16 or 32 bits apart already; the tokens are dealt to match (row_forms.cuh).
 //
 // core/formats.h says what the codes mean. These reach the same values in a few instructions a pair, which is all the
 // time that there is at full memory bandwidth. A weight is
 //
-//   (raw(codes) - kRawZero - zero point) * (scale * kScaleFactor) * kSumFactor
+//   (raw(codes, j) - kRawZero - zero point) * (scale * kScaleFactor) * kSumFactor
 //
 // where the last factor is applied to the sums.
 #pragma once
@@ -19,11 +20,32 @@ using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_b
 template <Format kFormat, class Element>
 struct PairDecoder;
 
+// Logic on three words, as one instruction. The compiler makes two of it where two operands are constants.
+template <auto kFunction>
+__device__ __forceinline__ uint32_t logic(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result = 0;
+  asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(result) : "r"(a), "r"(b), "r"(c), "n"(kFunction(0xf0, 0xcc, 0xaa) & 0xff));
+  return result;
+}
+constexpr int choose(int mask, int one, int other) { return (one & mask) | (other & ~mask); }
+constexpr int mask_and_set(int bits, int mask, int set) { return (bits & mask) | set; }
+
+// Masked bits become the low ones of a number whose last place is 1.
+template <class Element>
+struct Integers {
+  static constexpr bool kHalf = std::is_same_v<Element, __half>;
+  static constexpr float kBase = kHalf ? 1024 : 128;
+
+  static __device__ __forceinline__ Pair<Element> above_base(uint32_t bits, uint32_t mask) {
+    return bit_cast<Pair<Element>>(logic<mask_and_set>(bits, mask, kHalf ? 0x64006400 : 0x43004300));
+  }
+};
+
 // The sign goes to the sign bit and the other three bits around the end of the exponent, so that e2m1's subnormal
-// stays one. A multiplication spreads the byte to both halves of the register.
+// stays one.
 template <class Element>
 struct PairDecoder<Format::kFp4, Element> {
-  using Codes = uint8_t;
+  using Codes = uint32_t;
   static constexpr bool kHasZeros = false;
   static constexpr float kRawZero = 0;
   static constexpr bool kHalf = std::is_same_v<Element, __half>;
@@ -31,49 +53,48 @@ struct PairDecoder<Format::kFp4, Element> {
   static constexpr float kScaleFactor = kHalf ? 1.F : 0x1p94F;
   static constexpr float kSumFactor = kHalf ? 1.F : 0x1p32F;
 
-  static __device__ __forceinline__ Pair<Element> raw(uint32_t codes) {
-    constexpr uint32_t kBothHalves = 0x1001;
-    constexpr int kShift = kHalf ? 9 : 6;
-    const uint32_t magnitudes = codes * (kBothHalves << kShift) & 0x00070007U << kShift;
-    const auto pair = bit_cast<Pair<Element>>(magnitudes | (codes * (kBothHalves << 12) & 0x80008000U));
+  // Two pairs, kApart codes apart, share the work of moving their signs away from their magnitudes.
+  static __device__ __forceinline__ Pair<Element> raw(uint32_t codes, int j) {
+    constexpr int kApart = kHalf ? 2 : 1;
+    constexpr int kPlace = kHalf ? 9 : 6;
+    constexpr uint32_t kMagnitudes = 0x00070007U << kPlace;
+    const int upper = j | kApart;
+    const auto moved_to = [&](int place) {
+      return place >= 4 * upper ? codes << (place - 4 * upper) : codes >> (4 * upper - place);
+    };
+    const uint32_t both = logic<choose>(kMagnitudes | kMagnitudes >> 4 * kApart, moved_to(kPlace), moved_to(12));
+    const auto pair = bit_cast<Pair<Element>>(both << 4 * (upper - j) & (kMagnitudes | 0x80008000U));
     if constexpr (kHalf) return pair * __float2half2_rn(0x1p14F);
     return pair;
   }
 };
 
-// The codes become the low bits of a number whose last place is 1.
 template <class Element>
 struct PairDecoder<Format::kInt4, Element> {
-  using Codes = uint8_t;
+  using Codes = uint32_t;
   static constexpr bool kHasZeros = true;
-  static constexpr bool kHalf = std::is_same_v<Element, __half>;
-  static constexpr float kRawZero = (kHalf ? 1024 : 128) - Codec<Format::kInt4>::decode(0);
+  static constexpr float kRawZero = Integers<Element>::kBase - Codec<Format::kInt4>::decode(0);
   static constexpr float kScaleFactor = 1;
   static constexpr float kSumFactor = 1;
 
-  static __device__ __forceinline__ Pair<Element> raw(uint32_t codes) {
-    uint32_t bits = 0;  // (codes * 0x1001 & mask) | base, which the compiler would make two instructions
-    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
-        : "=r"(bits)
-        : "r"(codes * 0x1001), "r"(kHalf ? 0x64006400 : 0x43004300));
-    return bit_cast<Pair<Element>>(bits);
+  static __device__ __forceinline__ Pair<Element> raw(uint32_t codes, int j) {
+    return Integers<Element>::above_base(codes >> 4 * j, 0x000f000f);
   }
 };
 
-// Likewise, by way of fp32, since bf16 has too few bits.
+// bf16 has room for seven bits only, so the sign bit's worth is subtracted from them.
 template <class Element>
 struct PairDecoder<Format::kInt8, Element> {
-  using Codes = uint16_t;
+  using Codes = uint2;
   static constexpr bool kHasZeros = true;
   static constexpr float kRawZero = 0;
   static constexpr float kScaleFactor = 1;
   static constexpr float kSumFactor = 1;
 
-  static __device__ __forceinline__ Pair<Element> raw(uint32_t codes) {
-    const uint32_t biased = codes ^ 0x4b008080U;
-    const float low = __uint_as_float(__byte_perm(biased, 0, 0x3220)) - (0x1p23F + 128);
-    const float high = __uint_as_float(__byte_perm(biased, 0, 0x3221)) - (0x1p23F + 128);
-    return bit_cast<Pair<Element>>(pack_pair<Element>(low, high));
+  static __device__ __forceinline__ Pair<Element> raw(uint2 codes, int j) {
+    const uint32_t bytes = __byte_perm(codes.x, codes.y, 0x400 + 0x101 * j);
+    return __hsub2_rn(Integers<Element>::above_base(bytes, 0x007f007f),
+                      Integers<Element>::above_base(bytes, 0x00800080));
   }
 };
 

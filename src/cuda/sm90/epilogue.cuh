@@ -9,16 +9,16 @@
 
 #include "core/activation.h"
 #include "cuda/element.cuh"
-#include "cuda/sm90/fp8_rows.cuh"
 #include "cuda/sm90/queue.cuh"
+#include "cuda/sm90/row_forms.cuh"
 #include "cuda/sm90/tile.cuh"
 
 namespace moesaic::cuda::sm90 {
 
 inline constexpr int kMathBarrier = 1;
 
-// Made by each math thread for each tile. kWritesFp8 compiles in Pass::output_scales, for gated activations.
-template <class Element, class Tile, bool kWritesFp8>
+// Made by each math thread for each tile. kForm is the one that Pass::converts_output asks for.
+template <class Element, class Tile, RowForm kForm>
 class Epilogue {
  public:
   using Sums = typename Tile::Sums;
@@ -201,12 +201,13 @@ class Epilogue {
 
   template <int kPieces>
   __device__ __forceinline__ void write_activated(Writer<kPieces>& writer, int start, int column, int shift) const {
-    if constexpr (kWritesFp8) {
+    if constexpr (kForm != RowForm::kPlain) {
       static_assert(kPieces == kFp8Lanes);
-      if (pass_.output_scales) {
+      if (pass_.converts_output) {
         return writer.read([&](int turn, uint4 vector, bool exists) {
           const int token = start + (turn * Tile::kMathThreads + thread_) / kPieces;
-          store_fp8<Element>(vector, gemm_.out, pass_.output_scales, work_.first_row + token, column, exists);
+          store_converted<Element, kForm>(vector, gemm_.out, pass_.output_scales, work_.first_row + token,
+                                          column + shift, exists);
         });
       }
     }

@@ -4,7 +4,7 @@
 // added in fp32, since the FP8 tensor cores accumulate in fewer bits. One team does that while the other multiplies.
 #pragma once
 
-#include "cuda/sm90/quantising_loader.cuh"
+#include "cuda/sm90/converting_loader.cuh"
 #include "cuda/sm90/weight_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
@@ -15,8 +15,7 @@ struct Fp8Weights {
   using Element = ElementType;
   using Tile = Shape;
   using Loader = WeightLoader<Tile, 8>;
-  using Tokens =
-      std::conditional_t<Tile::kTokens <= kWarpSize, QuantisingLoader<Element, Tile>, TokenLoader<Tile, true>>;
+  using Tokens = LoaderOfForm<Element, Tile, RowForm::kFp8, 7>;
   using Scales = typename Tokens::Scales;
   static constexpr int kScaleThreads = 0;
   static_assert(Tile::kDepth == kFp8Group);

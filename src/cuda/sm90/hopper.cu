@@ -4,8 +4,8 @@
 #include "core/formats.h"
 #include "cuda/combine.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/sm90/fp8_rows.cuh"
 #include "cuda/sm90/hopper.h"
+#include "cuda/sm90/row_forms.cuh"
 #include "cuda/sm90/tensor_map.h"
 
 namespace moesaic::cuda::sm90 {
@@ -25,11 +25,12 @@ Stack as_stored(const WeightStack& weights) {
   return stack;
 }
 
-// What fp8_weights.cuh and scale_loader.cuh need of the blocks.
+// What fp8_weights.cuh and decoded_weights.cuh need.
 bool fits_policy(const Gemm& step) {
   const WeightStack& w = step.weights;
   if (w.format == Format::kPlain) return true;
   if (w.transposed || w.scales.first.column_stride != 1 || (w.zeros && w.zeros.first.column_stride != 1)) return false;
+  if (w.format != Format::kFp8 && w.inputs % kDealtGroup != 0) return false;
   if (w.scales.first.columns == 1 && !w.zeros) return true;
   if (w.format != Format::kFp8) {
     const bool has_plain_blocks = shares_scale(w, 16) && std::has_single_bit(static_cast<uint32_t>(w.block_columns));
@@ -56,15 +57,18 @@ TileSize choose_tile(Products products, int multiprocessors) {
   const Gemm& first = **products.begin();
   const int64_t rows = first.out.rows;
   const int64_t active = std::min<int64_t>(rows, first.experts);
-  if (first.weights.format != Format::kPlain) return rows <= 12 * active ? TileSize::kMedium : TileSize::kLarge;
   const auto waves = [&](int outputs, int tokens) {
     int64_t blocks = 0;
     for (const Gemm* gemm : products) blocks += ceil_div(gemm->weights.outputs, outputs);
     return std::max(active, rows / tokens) * blocks / multiprocessors;
   };
-  if (rows <= 16 * active && (rows <= 64 || waves(128, 128) < 1)) return TileSize::kSmall;
+  if (first.weights.format != Format::kPlain) {
+    if (rows > 16 * active) return TileSize::kLarge;
+    return waves(256, 32) < 3 ? TileSize::kSmall : TileSize::kMedium;
+  }
+  if (rows <= 16 * active && (rows <= 16 || waves(128, 64) < 1)) return TileSize::kSmall;
   const bool fills_large = first.weights.outputs > 128 && waves(256, 160) >= 3;
-  return rows > SmallBatch::kMaxSlots && fills_large ? TileSize::kLarge : TileSize::kMedium;
+  return rows > SmallBatch::kMaxSlots && rows > 40 * active && fills_large ? TileSize::kLarge : TileSize::kMedium;
 }
 
 template <class Element>
@@ -73,39 +77,33 @@ const Kernel& find_kernel(TileSize size, const WeightStack& weights) {
                                           : quantised_kernel<Element>(size, weights.format);
 }
 
-// Makes a pass read FP8 codes that lie at `memory`, followed by their scales. They take less room than 16-bit rows.
-void read_fp8_rows(Pass& pass, void* memory) {
+// Makes a pass read rows of another form that lie at `memory`. FP8 codes are followed by their scales.
+void read_form(Pass& pass, RowForm form, void* memory) {
   const Matrix in = pass.gemm.in;
-  pass.gemm.in = dense(memory, DType::kFloat8E4M3, in.rows, in.columns);
+  pass.gemm.in = dense(memory, form == RowForm::kFp8 ? DType::kFloat8E4M3 : in.dtype, in.rows, in.columns);
+  if (form != RowForm::kFp8) return;
   pass.input_scales = dense(pass.gemm.in.row<char>(in.rows), DType::kFloat32, in.rows, ceil_div(in.columns, kFp8Group));
 }
 
-// Two passes need no more memory for this. The first one's FP8 rows borrow the end of the second one's output.
-void use_fp8_rows(Run& run, Job& job) {
+// Two passes need no more memory for this: no form is larger than 16-bit rows, and the first pass's input borrows the
+// end of the second one's output.
+void use_form(Run& run, Job& job, RowForm form) {
   auto& [first, second] = job.passes;
   const Matrix in = first.gemm.in;
-  const int64_t bytes = in.rows * (in.columns + ceil_div(in.columns, kFp8Group) * int64_t{sizeof(float)});
+  const int64_t scale_bytes = ceil_div(in.columns, kFp8Group) * int64_t{sizeof(float)};
+  const int64_t bytes = in.rows * (in.columns + (form == RowForm::kFp8 ? scale_bytes : in.columns));
   if (job.pass_count == 1) {
-    read_fp8_rows(first, run.take<char>(bytes));
+    read_form(first, form, run.take<char>(bytes));
   } else {
     const Matrix& out = second.gemm.out;
     job.borrowed_rows = static_cast<int32_t>(ceil_div(bytes, out.columns * element_size(out.dtype)));
-    read_fp8_rows(first, out.row<uint16_t>(out.rows - job.borrowed_rows));
-    read_fp8_rows(second, first.gemm.out.data);
+    read_form(first, form, out.row<uint16_t>(out.rows - job.borrowed_rows));
+    read_form(second, form, first.gemm.out.data);
+    first.converts_output = true;
     first.gemm.out = second.gemm.in;
     first.output_scales = second.input_scales;
   }
-  quantise_rows(run, in, first.gemm.in, first.input_scales);
-}
-
-// Drawing a ticket and waiting for its rows take as long as reading some tens of KB. Tiles that are shorter than that
-// share a ticket, as long as every block still gets several.
-int run_length(const Kernel& kernel, const Gemm& gemm, int blocks, int places) {
-  constexpr int64_t kBytes = 96 * 1024;
-  const Matrix& data = gemm.weights.data.first;
-  const int64_t tile_bytes = data.rows * data.columns * element_size(data.dtype) / blocks;
-  const int64_t groups = std::max(gemm.out.rows / kernel.tokens, std::min<int64_t>(gemm.out.rows, gemm.experts));
-  return static_cast<int>(std::max<int64_t>(std::min(kBytes / tile_bytes, groups * blocks / (4 * places)), 1));
+  convert_rows(run, form, in, first.gemm.in, first.input_scales);
 }
 
 // Lays out a job for these products and launches it. `job` comes with its small batch, if it has one.
@@ -117,24 +115,22 @@ void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
   job.counter_count = products.size() > 1 ? static_cast<int32_t>(most_groups) + 1 : 0;
   job.counters = run.take<uint32_t>(job.counter_count);
   for (const Gemm* gemm : products) job.passes[job.pass_count++].gemm = *gemm;
-  if (kernel.reads_fp8_rows && rows > 0) use_fp8_rows(run, job);
+  if (kernel.row_form != RowForm::kPlain && rows > 0) use_form(run, job, kernel.row_form);
   if (run.dry() || rows == 0) return;
 
-  const int places = device_facts(run.device()).multiprocessors * kernel.resident;
-  int64_t most_tickets = 0;
+  int64_t most_tiles = 0;
   for (Pass& pass : std::span(job.passes, job.pass_count)) {
     const Gemm& gemm = pass.gemm;
     pass.blocks = static_cast<int32_t>(ceil_div(gemm.weights.outputs, kernel.rows));
     pass.steps = static_cast<int32_t>(ceil_div(gemm.weights.inputs, kernel.depth));
-    pass.run = run_length(kernel, gemm, pass.blocks, places);
-    pass.runs = ceil_div(pass.blocks, pass.run);
     const auto map_of = kernel.pairs_runs && gemm.has_halves() ? make_pairing_map : make_map;
     pass.weight_map = map_of(as_stored(gemm.weights), gemm.experts, kernel.weight_box_rows, kernel.weight_box_bytes);
     pass.maps_input = kernel.input_box_rows > 0 && gemm.slots == nullptr && !job.is_small && can_map({gemm.in}, 1);
     if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
-    most_tickets += most_groups * pass.runs;
+    most_tiles += most_groups * pass.blocks;
   }
-  kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tickets, places)));
+  const int places = device_facts(run.device()).multiprocessors;
+  kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, places)));
 }
 
 bool is_small(const Layer& layer) {
@@ -159,7 +155,7 @@ const Kernel* Hopper::kernel_for(const Run& run, Products products) const {
   const Gemm* first = *products.begin();
   const Kernel* kernel = kernel_of(first);
   if (products.size() == 1) return kernel;
-  const bool passes_rows_on = !kernel->reads_fp8_rows || first->gated();  // only a gated epilogue writes FP8
+  const bool passes_rows_on = kernel->row_form != RowForm::kFp8 || first->gated();  // only a gated epilogue writes FP8
   return passes_rows_on && kernel == kernel_of(products.begin()[1]) ? kernel : nullptr;
 }
 

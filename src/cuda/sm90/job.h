@@ -8,17 +8,19 @@
 
 namespace moesaic::cuda::sm90 {
 
+// How token rows are held for the tensor cores; see row_forms.cuh.
+enum class RowForm : uint8_t { kPlain, kFp8, kDealt };
+
 // One grouped product. A second pass reads the output of the first.
 struct Pass {
   CUtensorMap weight_map;
   CUtensorMap input_map;  // set only if `maps_input`
   int32_t blocks;         // tiles that cover an expert's weights
-  int32_t run;            // how many of them one ticket is good for
-  int32_t runs;
-  int32_t steps;  // stages that cover the inputs
+  int32_t steps;          // stages that cover the inputs
   bool maps_input;
+  bool converts_output;  // to the form that the second pass reads
   Gemm gemm;
-  // Present where the rows of gemm.in or gemm.out are e4m3 codes; see fp8_rows.cuh.
+  // Present where the rows of gemm.in or gemm.out are FP8.
   Matrix input_scales;
   Matrix output_scales;
 };
@@ -57,16 +59,15 @@ struct Job {
 
 // A compiled variant of the kernel.
 struct Kernel {
-  int rows;      // weight rows in a tile
-  int tokens;    // the most tokens in a tile
-  int depth;     // inputs in a stage
-  int resident;  // blocks on one multiprocessor
+  int rows;    // weight rows in a tile
+  int tokens;  // the most tokens in a tile
+  int depth;   // inputs in a stage
   int weight_box_rows;
   int weight_box_bytes;
   bool pairs_runs;     // whether weights that have halves need make_pairing_map()
   int input_box_rows;  // 0 if it always loads row by row
-  bool reads_fp8_rows;
-  bool takes_small;  // whether it can run a SmallBatch
+  RowForm row_form;    // of the rows that it reads from memory
+  bool takes_small;    // whether it can run a SmallBatch
   void (*launch)(const Run&, const Job&, int blocks);
 };
 

@@ -7,7 +7,7 @@
 //                          +--> ring of stages --wgmma--> sums --> epilogue.cuh --> output rows
 //   token rows --cp.async--+
 //
-// Warp 0       draws tiles, tells the other warps, and loads weights. It never waits for another block.
+// Warp 0       draws tiles, tells the other warps, and loads weights, even those whose rows are not ready.
 // Token warps  load token rows. In the second pass they first wait for the tiles that wrote them.
 // Scale warps  load the scales of weights that are decoded in registers.
 // Math teams   multiply, free each stage once its multiplies have retired, store, and count the tile as stored.
@@ -23,9 +23,7 @@
 
 namespace moesaic::cuda::sm90 {
 
-// A multiprocessor has 228 KB, of which the system takes 1 KB for each block.
-template <class Tile>
-inline constexpr int kMostSharedBytes = (228 / Tile::kResident - 1) * 1024;
+inline constexpr int kMostSharedBytes = 227 * 1024;
 
 // A `Weights` policy (plain_weights.cuh, decoded_weights.cuh, fp8_weights.cuh) has:
 //   Element, Tile   the type of the rows, and a TileShape
@@ -77,17 +75,17 @@ class Block {
  private:
   static constexpr int kWorkSlots = 6;
   // A large tile's sums need more than an equal share of the registers.
-  static constexpr int kLoadRegisters = kScaleWarps > 0 ? 88 : Tokens::kReadsFp8Rows ? 56 : 72;
+  static constexpr int kLoadRegisters = Tokens::kStoredForm == RowForm::kPlain ? 72 : 56;
   static constexpr int kMathRegisters =
       (65536 / kThreads / 8 * 8 * kThreads - kLoadThreads * kLoadRegisters) / Tile::kMathThreads;
 
   struct NoTables {};
   using Tables = std::conditional_t<kTakesSmall, SmallBatchTables, NoTables>;
-  using Output = Epilogue<Element, Tile, Tokens::kReadsFp8Rows>;
+  using Output = Epilogue<Element, Tile, Tokens::kStoredForm>;
   static constexpr int kStageBytes =
       sizeof(typename Weights::Loader::Stage) + sizeof(typename Tokens::Stage) + sizeof(typename Weights::Scales);
   static constexpr int kOtherBytes = sizeof(typename Output::Staging) + sizeof(Tables) + 512;
-  static constexpr int kStages = std::min(14, (kMostSharedBytes<Tile> - kOtherBytes) / kStageBytes);
+  static constexpr int kStages = std::min(14, (kMostSharedBytes - kOtherBytes) / kStageBytes);
   using StageRing = Ring<kStages>;
   using WorkRing = Ring<kWorkSlots>;
 
@@ -137,50 +135,54 @@ class Block {
     TileFinder<Tile::kTokens, Tile::kUnit> finder(job, row_ranges(job));
     typename WorkRing::Cursor work_at;
     typename StageRing::Cursor at;
+    uint32_t second_pass_tiles = 0;
     while (true) {
-      Work work = finder.find(ticket);
+      const Work work = finder.find(ticket);
+      second_pass_tiles += work.pass;
+      const bool has_share = work.pass == 1 && second_pass_tiles * gridDim.x >= work.groups * job.passes[1].blocks;
       uint32_t next = 0;
       if (cute::elect_one_sync()) {  // always the same lane
-        const Pass& pass = job.passes[work.pass];
-        const int last = min(work.block + pass.run, pass.blocks) - 1;
-#pragma unroll 1
-        for (;; ++work.block) {
-          work_ring_.await_free(work_at);
-          works_[work_at.slot] = work;
-          work_ring_.filled(work_at);
-          work_at.advance();
-          if (work.rows == 0) break;
-          next = load_tile(job, work, work.block == last, at);
-          if (work.block == last) break;
+        work_ring_.await_free(work_at);
+        works_[work_at.slot] = work;
+        work_ring_.filled(work_at);
+        work_at.advance();
+        if (work.rows == 0) {
+          close_queue(job, ticket, finder.tiles());
+        } else {
+          next = load_tile(job, work, has_share, at);
         }
-        if (work.rows == 0) close_queue(job, ticket, finder.tickets());
       }
       if (work.rows == 0) return;
       ticket = __reduce_max_sync(kAllLanes, next);
     }
   }
 
-  // If it `draws`, returns the next ticket, drawn just early enough to arrive in time: any earlier, and blocks would
-  // hoard tiles.
-  __device__ __forceinline__ uint32_t load_tile(const Job& job, const Work& work, bool draws,
+  // Returns the next ticket, drawn just early enough to arrive in time: any earlier, and blocks would hoard tiles.
+  // A block that idles through the first pass has room for several short tiles of the second. Once it `has_share` of
+  // those, it draws no more until their rows have come.
+  __device__ __forceinline__ uint32_t load_tile(const Job& job, const Work& work, bool has_share,
                                                 typename StageRing::Cursor& at) {
     const Pass& pass = job.passes[work.pass];
     const typename Weights::Loader loader(pass, work);
     const int steps = pass.steps;
+    const bool holds_back = has_share && steps <= kStages;
+    const typename StageRing::Cursor first = at;
     uint32_t ticket = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
-      if (draws && step == max(steps - 2, 0)) ticket = draw_ticket(job);
+      if (!holds_back && step == max(steps - 2, 0)) ticket = draw_ticket(job);
       stage_ring_.await_free(at);
       loader.load(weights_[at.slot], step, stage_ring_.expect(at, loader.bytes()));
       stage_ring_.filled(at);
     }
-    return ticket;
+    if (!holds_back) return ticket;
+    stage_ring_.await_full(first);
+    return draw_ticket(job);
   }
 
   __device__ __forceinline__ void load_tokens(const Job& job) {
     typename StageRing::Cursor at;
-    FirstPass<Tokens::kReadsFp8Rows> first_pass;
+    FirstPass<Tokens::kStoredForm != RowForm::kPlain> first_pass;
     each_tile([&](const Work& work) {
       const Pass& pass = job.passes[work.pass];
       const int32_t* slots = pass.gemm.slots;
@@ -301,8 +303,7 @@ class Block {
 };
 
 template <class Weights>
-__global__ __launch_bounds__(Block<Weights>::kThreads,
-                             Weights::Tile::kResident) void persistent_gemm(const __grid_constant__ Job job) {
+__global__ __launch_bounds__(Block<Weights>::kThreads, 1) void persistent_gemm(const __grid_constant__ Job job) {
   extern __shared__ __align__(1024) char shared_memory[];
   reinterpret_cast<Block<Weights>*>(shared_memory)->run(job);
 }
@@ -310,16 +311,15 @@ __global__ __launch_bounds__(Block<Weights>::kThreads,
 template <class Weights>
 constexpr Kernel kernel_for() {
   using B = Block<Weights>;
-  static_assert(sizeof(B) <= kMostSharedBytes<typename B::Tile>);
+  static_assert(sizeof(B) <= kMostSharedBytes);
   return {B::Tile::kRows,
           B::Tile::kTokens,
           B::Tile::kDepth,
-          B::Tile::kResident,
           Weights::Loader::kBoxRows,
           Weights::Loader::kBoxBytes,
           B::Tile::kSlabs == 1,
           B::Tokens::kBoxRows,
-          B::Tokens::kReadsFp8Rows,
+          B::Tokens::kStoredForm,
           B::kTakesSmall,
           [](const Run& run, const Job& job, int blocks) {
             launch(run, persistent_gemm<Weights>, {dim3(blocks), B::kThreads, sizeof(B)}, job);

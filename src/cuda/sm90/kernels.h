@@ -5,7 +5,7 @@
 
 namespace moesaic::cuda::sm90 {
 
-// Tiles of 64, 128 and 256 weight rows.
+// The tiles, in the order of the work that they hold.
 enum class TileSize : uint8_t { kSmall, kMedium, kLarge };
 
 // Where a size does not exist for these weights, the next larger one stands in. Each Element has a file of its own,

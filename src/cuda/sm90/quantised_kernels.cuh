@@ -8,25 +8,27 @@
 
 namespace moesaic::cuda::sm90 {
 
-// Decoding needs both teams to keep up with memory, so there is no tile of 64 rows.
 template <class Element, Format kFormat>
-const Kernel& decoding_kernel(TileSize size) {
-  using Large = TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits, 32>;  // more widths make ptxas serialise wgmma
-  static constexpr Kernel kMedium = kernel_for<DecodedWeights<Element, kFormat, TileShape<2, 1, 32, 128>>>();
-  static constexpr Kernel kLarge = kernel_for<DecodedWeights<Element, kFormat, Large>>();
-  return size == TileSize::kLarge ? kLarge : kMedium;
+const Kernel& kernel_of_format(TileSize size) {
+  constexpr bool kFp8 = kFormat == Format::kFp8;
+  constexpr auto kernel = []<class Tile>(Tile /*tile*/) {
+    if constexpr (kFp8) {
+      return kernel_for<Fp8Weights<Element, Tile>>();
+    } else {
+      return kernel_for<DecodedWeights<Element, kFormat, Tile>>();
+    }
+  };
+  // With more widths to decode for, ptxas serialises wgmma.
+  using Large =
+      std::conditional_t<kFp8, TileShape<2, 2, 128, 128>, TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits, 64>>;
+  static constexpr Kernel kKernels[] = {kernel(TileShape<2, 1, 32, 128>{}), kernel(TileShape<2, 2, 32, 128>{}),
+                                        kernel(Large{})};
+  return kKernels[static_cast<int>(size)];
 }
 
 template <class Element>
 const Kernel& quantised_kernel(TileSize size, Format format) {
-  static constexpr Kernel kFp8Medium = kernel_for<Fp8Weights<Element, TileShape<2, 1, 32, 128>>>();
-  static constexpr Kernel kFp8Large = kernel_for<Fp8Weights<Element, TileShape<2, 2, 128, 128>>>();
-  switch (format) {
-    case Format::kFp8: return size == TileSize::kLarge ? kFp8Large : kFp8Medium;
-    case Format::kInt8: return decoding_kernel<Element, Format::kInt8>(size);
-    case Format::kFp4: return decoding_kernel<Element, Format::kFp4>(size);
-    default: return decoding_kernel<Element, Format::kInt4>(size);
-  }
+  return *with_codec(format, [size](auto codec) { return &kernel_of_format<Element, decltype(codec)::kFormat>(size); });
 }
 
 }  // namespace moesaic::cuda::sm90

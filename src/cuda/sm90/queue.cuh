@@ -1,7 +1,7 @@
 // The queue of tiles that all blocks draw from.
 //
-// A ticket names a tile, or a run of short ones, and a tile waits only for tiles with earlier tickets. Only a running
-// block can hold a ticket, so the kernel cannot deadlock however few of its blocks the GPU runs at once.
+// A ticket names a tile, and a tile waits only for tiles with earlier tickets. Only a running block can hold a
+// ticket, so the kernel cannot deadlock however few of its blocks the GPU runs at once.
 //
 // The workspace may hold garbage, and clearing it first would cost a launch. Instead the block that finds no stamp on
 // the queue's head sets the stamp and draws ticket 0 in one atomic step, and clears the counters. Whoever draws the
@@ -41,8 +41,8 @@ __device__ __forceinline__ uint32_t open_queue(const Job& job) {
 }
 
 // Every block draws exactly one ticket that is past the tiles.
-__device__ __forceinline__ void close_queue(const Job& job, uint32_t ticket, uint32_t tickets) {
-  if (ticket != tickets + gridDim.x - 1) return;
+__device__ __forceinline__ void close_queue(const Job& job, uint32_t ticket, uint32_t tiles) {
+  if (ticket != tiles + gridDim.x - 1) return;
   job.head->stamp = 0;
   job.head->tickets = 0;
 }
@@ -112,9 +112,9 @@ struct RowRanges {
   const int32_t* experts;  // [count], or null for 0, 1, 2...
 };
 
-// Turns each ticket into the first tile of its run, for any number of experts. Tickets only grow, so a warp slides a
-// window of 32 experts along, a lane for each. The order is pass, expert, band of groups, run, group: the tiles that
-// are under way at one time then share both their weights and their rows in L2.
+// Turns tickets into tiles, for any number of experts. Tickets only grow, so a warp slides a window of 32 experts
+// along, a lane for each. The order is pass, expert, band of groups, block, group: the tiles that run at one time
+// then share both their weights and their rows in L2.
 template <int kMaxRows, int kRowUnit>
 class TileFinder {
  public:
@@ -124,23 +124,22 @@ class TileFinder {
     read_window();
   }
 
-  // The number of tickets that name tiles, once find() has passed the last.
-  [[nodiscard]] __device__ __forceinline__ uint32_t tickets() const { return pass_start_; }
+  // The number of tiles, once find() has passed the last.
+  [[nodiscard]] __device__ __forceinline__ uint32_t tiles() const { return pass_start_; }
 
   __device__ __forceinline__ Work find(uint32_t ticket) {
     while (true) {
-      const uint32_t runs = job_.passes[pass_].runs;
+      const uint32_t blocks = job_.passes[pass_].blocks;
       const uint32_t item = ticket - pass_start_;
-      if (const unsigned holders = __ballot_sync(kAllLanes, item < groups_end_ * runs); holders != 0) {
-        return tile_of(__ffs(static_cast<int>(holders)) - 1, item, runs);
+      if (const unsigned holders = __ballot_sync(kAllLanes, item < groups_end_ * blocks); holders != 0) {
+        return tile_of(__ffs(static_cast<int>(holders)) - 1, item, blocks);
       }
       groups_end_ = __shfl_sync(kAllLanes, groups_end_, kWarpSize - 1);
       first_ += kWarpSize;
       if (first_ >= ranges_.count) {
         pass_groups_ = groups_end_;
-        pass_start_ += groups_end_ * runs;
-        if (++pass_ == job_.pass_count)
-          return {.group = static_cast<int32_t>(groups_end_) * job_.passes[pass_ - 1].blocks};
+        pass_start_ += groups_end_ * blocks;
+        if (++pass_ == job_.pass_count) return {.group = static_cast<int32_t>(groups_end_ * blocks)};
         first_ = 0;
         groups_end_ = 0;
       }
@@ -165,14 +164,14 @@ class TileFinder {
     groups_end_ += groups;
   }
 
-  __device__ __forceinline__ Work tile_of(int holder, uint32_t item, uint32_t runs) const {
+  __device__ __forceinline__ Work tile_of(int holder, uint32_t item, uint32_t blocks) const {
     const uint32_t rows = __shfl_sync(kAllLanes, rows_, holder);
     const uint32_t groups = ceil_div(rows, kMaxRows);
     const uint32_t first_group = __shfl_sync(kAllLanes, groups_end_, holder) - groups;
-    item -= first_group * runs;
+    item -= first_group * blocks;
     Work work{pass_,
               ranges_.experts != nullptr ? ranges_.experts[first_ + holder] : first_ + holder,
-              static_cast<int32_t>(item) * job_.passes[pass_].run,
+              static_cast<int32_t>(item),
               static_cast<int32_t>(first_group),
               __shfl_sync(kAllLanes, start_, holder),
               static_cast<int32_t>(rows),
@@ -181,15 +180,15 @@ class TileFinder {
     if (groups == 1) return work;
 
     const uint32_t band = ceil_div(groups, ceil_div(groups, kBand));
-    const uint32_t band_start = item / (band * runs) * band;
+    const uint32_t band_start = item / (band * blocks) * band;
     const uint32_t band_groups = min(band, groups - band_start);
-    item -= band_start * runs;
+    item -= band_start * blocks;
     const uint32_t group = band_start + item % band_groups;
     // Groups differ by at most one unit of rows.
     const uint32_t units = ceil_div(rows, kRowUnit);
     const uint32_t larger = units % groups;
     const uint32_t skipped = (group * (units / groups) + min(group, larger)) * kRowUnit;
-    work.block = static_cast<int32_t>(item / band_groups) * job_.passes[pass_].run;
+    work.block = static_cast<int32_t>(item / band_groups);
     work.group += static_cast<int32_t>(group);
     work.first_row += static_cast<int32_t>(skipped);
     work.rows = static_cast<int32_t>(min((units / groups + (group < larger ? 1 : 0)) * kRowUnit, rows - skipped));

@@ -7,6 +7,7 @@
 #include <cuda_fp8.h>
 
 #include "cuda/sm90/decoders.cuh"
+#include "cuda/sm90/row_forms.cuh"
 #include "cuda/sm90/weight_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
@@ -17,14 +18,18 @@ template <class Element, class Decoder, class Tile, int kWarps>
 class ScaleLoader {
  public:
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kUnits = Tile::kDepth / (2 * kMmaDepth);  // a unit is two multiplies deep
+  static constexpr int kUnits = Tile::kDepth / kDealtGroup;  // a unit is two multiplies deep
 
-  // An entry serves one unit of the two rows that a math thread has of a slab: a word for each row, and half of it for
-  // each multiply. The padding keeps the units of one store in different banks.
-  using Plane = uint2[kUnits][Tile::kRows / 2 + 16 / kUnits];
+  // An entry is the two rows that a math thread has of a slab, and has one word for them in each unit. The second half
+  // of a unit has words of its own only where blocks are that narrow. The padding puts those in other banks.
+  using Half = uint32_t[Tile::kRows / 2 * kUnits + 2];
   struct Stage {
-    Plane planes[Decoder::kHasZeros ? 2 : 1];  // scales, and then zeros
+    Half planes[Decoder::kHasZeros ? 2 : 1][2];  // scales, and then zeros
   };
+  static __device__ __forceinline__ int halves(const WeightStack& weights) {
+    return weights.scales.first.columns == 1 || (weights.block_columns | weights.column_offset) % kDealtGroup == 0 ? 1
+                                                                                                                   : 2;
+  }
   static __device__ __forceinline__ unsigned entry_of(unsigned row) { return row / 16 * 8 + row % 8; }
 
   __device__ __forceinline__ ScaleLoader(const Pass& pass, const Work& work, int thread)
@@ -37,58 +42,45 @@ class ScaleLoader {
 
   template <class Ring>
   __device__ __forceinline__ void load_all(Stage* stages, Ring& ring, typename Ring::Cursor& at) const {
+    const int batches = halves(weights_) * kPlanes * kBatches;
     ring.template take_turns<kWarps>(warp_, pass_.steps, at, [&](int step) {
 #pragma unroll 1
-      for (int batch = 0; batch < kPlanes * kBatches; ++batch) {
-        const int plane = batch / kBatches;
+      for (int batch = 0; batch < batches; ++batch) {
+        const int half = batch / (kPlanes * kBatches);
+        const int plane = batch / kBatches % kPlanes;
         const int first_entry = batch % kBatches * kTurns * kEntriesPerTurn;
-        uint2 entries[kTurns];
-        make_entries(plane, step, first_entry, entries);
+        uint32_t words[kTurns];
+        make_words(plane, step * Tile::kDepth + half * kMmaDepth, first_entry, words);
         ring.await_free(at);
-        uint2* target = stages[at.slot].planes[plane][lane() % kUnits] + first_entry + lane() / kUnits;
+        uint32_t* target = stages[at.slot].planes[plane][half] + first_entry * kUnits + lane();
 #pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) target[turn * kEntriesPerTurn] = entries[turn];
+        for (int turn = 0; turn < kTurns; ++turn) target[turn * kWarpSize] = words[turn];
       }
     });
   }
 
  private:
-  static constexpr int kPlanes = sizeof(Stage) / sizeof(Plane);
-  static constexpr int kTurns = 8;
+  static constexpr int kPlanes = std::extent_v<decltype(Stage::planes)>;
   static constexpr int kEntriesPerTurn = kWarpSize / kUnits;
+  static constexpr int kTurns = std::min(8, Tile::kRows / 2 / kEntriesPerTurn);
   static constexpr int kBatches = Tile::kRows / 2 / (kTurns * kEntriesPerTurn);
-  using Words = uint32_t[2 * kTurns];  // a lane's values for one multiply
+  using Words = uint32_t[2 * kTurns];  // one for each row
 
   static __device__ __forceinline__ int row_of(int entry) { return entry / 8 * 16 + entry % 8; }
 
-  __device__ __forceinline__ void make_entries(int plane, int step, int first_entry, uint2 (&entries)[kTurns]) const {
+  __device__ __forceinline__ void make_words(int plane, int input, int first_entry, uint32_t (&words)[kTurns]) const {
     const Stack& values = plane == 0 ? weights_.scales : weights_.zeros;
-    Words first;
     if (plane == 0 ? scales_whole_rows(weights_) : !values) {
       const float constant = plane == 0 ? Decoder::kScaleFactor : Decoder::kRawZero;
-      for (uint32_t& word : first) word = pack_pair<Element>(constant, constant);
-    } else {
-      const int input = weights_.column_offset + step * Tile::kDepth + lane() % kUnits * 2 * kMmaDepth;
-      read(values, input, first_entry, first);
-      if (shares_scale_within_units()) {
-        widen(values.first.dtype, first);
-        for (uint32_t& word : first) word = pack_pair<Element>(__uint_as_float(word), __uint_as_float(word));
-      } else {
-        Words second;
-        read(values, input + kMmaDepth, first_entry, second);
-        widen(values.first.dtype, first);
-        widen(values.first.dtype, second);
-#pragma unroll
-        for (int i = 0; i < 2 * kTurns; ++i)
-          first[i] = pack_pair<Element>(__uint_as_float(first[i]), __uint_as_float(second[i]));
-      }
+      for (uint32_t& word : words) word = pack_pair<Element>(constant, constant);
+      return;
     }
+    Words rows;
+    read(values, weights_.column_offset + input + lane() % kUnits * kDealtGroup, first_entry, rows);
+    widen(values.first.dtype, rows);
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) entries[turn] = {first[2 * turn], first[2 * turn + 1]};
-  }
-
-  [[nodiscard]] __device__ __forceinline__ bool shares_scale_within_units() const {
-    return (weights_.block_columns | weights_.column_offset) % (2 * kMmaDepth) == 0;
+    for (int turn = 0; turn < kTurns; ++turn)
+      words[turn] = pack_pair<Element>(__uint_as_float(rows[2 * turn]), __uint_as_float(rows[2 * turn + 1]));
   }
 
   // Rows and inputs past the end take the last one's value.

@@ -8,15 +8,13 @@ namespace moesaic::cuda::sm90 {
 
 // Each of kTeams warpgroups multiplies kSlabs slabs of 64 weight rows by up to kTokens tokens. A stage of the pipeline
 // holds kDepth inputs of every row and token. A tile is multiplied at a width that is a multiple of kUnit.
-// kResident blocks share a multiprocessor.
-template <int kTeamCount, int kSlabCount, int kTokenCount, int kInputCount, int kWidthUnit = 16, int kBlocks = 1>
+template <int kTeamCount, int kSlabCount, int kTokenCount, int kInputCount, int kWidthUnit = 16>
 struct TileShape {
   static constexpr int kTeams = kTeamCount;
   static constexpr int kSlabs = kSlabCount;
   static constexpr int kTokens = kTokenCount;
   static constexpr int kDepth = kInputCount;
   static constexpr int kUnit = kWidthUnit;
-  static constexpr int kResident = kBlocks;
 
   static constexpr int kRows = kTeams * kSlabs * kMmaRows;
   static constexpr int kMathThreads = kTeams * kWarpgroupSize;

@@ -24,15 +24,16 @@ __device__ __forceinline__ unsigned scale_place(unsigned token) {
 }
 
 // Rows of a stage past the tile's own keep what they held. No sum of theirs is stored.
-// Rows are 16-bit, or with kFp8 e4m3 codes whose scales come along.
-template <class Tile, bool kFp8 = false, int kWarps = (Tile::kTokens > 32 ? 3 : 1)>
+// Rows are copied in the form that they have, and FP8 rows with their scales.
+template <class Tile, RowForm kForm = RowForm::kPlain>
 class TokenLoader {
  public:
-  static constexpr bool kReadsFp8Rows = kFp8;
+  static constexpr RowForm kStoredForm = kForm;
+  static constexpr bool kFp8 = kForm == RowForm::kFp8;
   static constexpr int kElementBytes = kFp8 ? 1 : 2;
   static constexpr int kLines = Tile::kDepth * kElementBytes / kLineBytes;
   static constexpr bool kWide = Tile::kTokens > 32;
-  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kThreads = (kWide ? 3 : 1) * kWarpSize;
   static constexpr int kArrivals = kThreads;
   static constexpr int kBoxRows = kWide ? 32 : 0;
 

@@ -1,26 +1,25 @@
-// Brings a few 16-bit token rows into the pipeline as FP8, which spares small batches a pass that quantises them.
+// Brings a few token rows into the pipeline and converts them on the way, which spares small batches a launch.
 #pragma once
 
-#include "cuda/sm90/fp8_rows.cuh"
+#include "cuda/sm90/row_forms.cuh"
 #include "cuda/sm90/token_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
 
 // Like TokenLoader. The loads pass through registers, so the warps take whole stages in turn to hide their latency.
-template <class Element, class Tile>
-class QuantisingLoader {
+template <class Element, class Tile, RowForm kForm, int kWarps>
+class ConvertingLoader {
  public:
-  static constexpr bool kReadsFp8Rows = false;
-  static constexpr int kWarps = 7;
+  static constexpr RowForm kStoredForm = RowForm::kPlain;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kArrivals = 1;
   static constexpr int kBoxRows = 0;
   static_assert(Tile::kTokens <= kWarpSize && Tile::kDepth == kFp8Group);
 
-  using Stage = typename TokenLoader<Tile, true>::Stage;
-  using Scales = typename TokenLoader<Tile, true>::Scales;
+  using Stage = typename TokenLoader<Tile, kForm>::Stage;
+  using Scales = typename TokenLoader<Tile, kForm>::Scales;
 
-  __device__ __forceinline__ QuantisingLoader(const Pass& pass, const Work& work, const int32_t* slots, int thread)
+  __device__ __forceinline__ ConvertingLoader(const Pass& pass, const Work& work, const int32_t* slots, int thread)
       : pass_(pass),
         rows_(work.rows),
         warp_(thread / kWarpSize),
@@ -34,7 +33,7 @@ class QuantisingLoader {
         uint4 vectors[kInFlight];
         read(step, first, vectors);
         ring.await_free(at);
-        write(stages[at.slot], scales[at.slot], first, vectors);
+        write(stages[at.slot], scales, at.slot, first, vectors);
       }
       ptx::fence_proxy_async(ptx::space_shared);
     });
@@ -57,16 +56,23 @@ class QuantisingLoader {
     }
   }
 
-  __device__ __forceinline__ void write(Stage& stage, Scales& scales, int first,
+  __device__ __forceinline__ void write(Stage& stage, Scales* scales, int slot, int first,
                                         const uint4 (&vectors)[kInFlight]) const {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (first + 2 * i >= rows_) break;
       const int token = token_of(first, i);
-      const int byte = lane() % kFp8Lanes * 8;
-      const Fp8Vector result = quantise_fp8<Element>(vectors[i]);
-      *reinterpret_cast<uint2*>(stage.lines[0] + token * kLineBytes + (byte ^ token % 8 * kVectorBytes)) = result.codes;
-      if (byte == 0) scales[scale_place(token)] = result.scale;
+      const auto at = [&](int byte) {
+        return stage.lines[byte / kLineBytes] + token * kLineBytes + (byte % kLineBytes ^ token % 8 * kVectorBytes);
+      };
+      const int piece = lane() % kFp8Lanes;
+      if constexpr (kForm == RowForm::kDealt) {
+        *reinterpret_cast<uint4*>(at(piece * kVectorBytes)) = deal(vectors[i]);
+      } else {
+        const Fp8Vector result = quantise_fp8<Element>(vectors[i]);
+        *reinterpret_cast<uint2*>(at(piece * 8)) = result.codes;
+        if (piece == 0) scales[slot][scale_place(token)] = result.scale;
+      }
     }
   }
 
@@ -75,5 +81,11 @@ class QuantisingLoader {
   int warp_;
   uint32_t source_;  // of the token that has this lane's number
 };
+
+// The loader for weights that need their rows in another form.
+template <class Element, class Tile, RowForm kForm, int kConvertingWarps>
+using LoaderOfForm =
+    std::conditional_t<Tile::kTokens <= kWarpSize, ConvertingLoader<Element, Tile, kForm, kConvertingWarps>,
+                       TokenLoader<Tile, kForm>>;
 
 }  // namespace moesaic::cuda::sm90

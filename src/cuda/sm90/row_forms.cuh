@@ -1,0 +1,87 @@
+// The forms that token rows take on their way to quantised weights.
+//
+//   kFp8    e4m3 codes, with one fp32 scale for each 128 inputs of a token.
+//   kDealt  16-bit values, every 32 dealt round into four vectors: input 4p + j lies at place p of vector j. The eight
+//           weights that wgmma wants from one thread are then neighbours in memory, and are decoded together.
+//
+// A few rows are converted as they are loaded, and many rows once beforehand. The same functions do both, so the place
+// does not change the bits.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "core/math.h"
+#include "cuda/element.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/sm90/job.h"
+
+namespace moesaic::cuda::sm90 {
+
+inline constexpr int kFp8Group = 128;
+inline constexpr int kFp8Lanes = kFp8Group / 8;
+inline constexpr int kDealtGroup = 32;
+
+struct Fp8Vector {
+  uint2 codes;
+  float scale;
+};
+
+// Each half of a warp quantises one group, a vector to a lane. A NaN or an infinity makes the scale one too.
+template <class Element>
+__device__ __forceinline__ Fp8Vector quantise_fp8(uint4 vector) {
+  constexpr float kLargestCode = 448;
+  constexpr uint32_t kMagnitudes = 0x7fff7fffU;
+  uint32_t largest = __vmaxu2(__vmaxu2(vector.x & kMagnitudes, vector.y & kMagnitudes),
+                              __vmaxu2(vector.z & kMagnitudes, vector.w & kMagnitudes));
+  largest = max(largest & 0xffffU, largest >> 16);
+#pragma unroll
+  for (int distance = 1; distance < kFp8Lanes; distance *= 2)
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+  const float scale = Math<float>::at_least(unpack_pair<Element>(largest).x, 0x1p-100F) * (1 / kLargestCode);
+  const float inverse = Math<float>::reciprocal(scale);
+  float v[8];
+  unpack<Element>(vector, v);
+  const auto four = [&](int i) {
+    return __nv_fp8x4_e4m3(float4{v[i] * inverse, v[i + 1] * inverse, v[i + 2] * inverse, v[i + 3] * inverse}).__x;
+  };
+  return {{four(0), four(4)}, scale};
+}
+
+// Every four lanes deal 32 inputs, of which each brings one vector and takes one away.
+__device__ __forceinline__ uint4 deal(uint4 vector) {
+  uint32_t words[] = {__byte_perm(vector.x, vector.z, 0x5410), __byte_perm(vector.x, vector.z, 0x7632),
+                      __byte_perm(vector.y, vector.w, 0x5410), __byte_perm(vector.y, vector.w, 0x7632)};
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {  // word j of lane q changes places with word q of lane j
+    const bool upper = (threadIdx.x & distance) != 0;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if ((j & distance) != 0) continue;
+      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? words[j] : words[j + distance], distance);
+      words[j] = upper ? received : words[j];
+      words[j + distance] = upper ? words[j + distance] : received;
+    }
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+// Each half of a warp stores 128 columns of a row, if that row `exists`. Columns past the row's end count as zero.
+template <class Element, RowForm kForm>
+__device__ __forceinline__ void store_converted(uint4 vector, const Matrix& out, const Matrix& scales, int64_t row,
+                                                int column, bool exists) {
+  const bool inside = exists && column < out.columns;
+  if constexpr (kForm == RowForm::kDealt) {
+    const uint4 dealt = deal(vector);
+    if (inside) *reinterpret_cast<uint4*>(out.row<Element>(row) + column) = dealt;
+  } else {
+    const Fp8Vector result = quantise_fp8<Element>(inside ? vector : uint4{});
+    if (!inside) return;
+    *reinterpret_cast<uint2*>(out.row<uint8_t>(row) + column) = result.codes;
+    if (column % kFp8Group == 0) scales.row<float>(row)[column / kFp8Group] = result.scale;
+  }
+}
+
+// Converts all of `in`, whose rows are whole vectors.
+void convert_rows(const Run& run, RowForm form, const Matrix& in, const Matrix& out, const Matrix& scales);
+
+}  // namespace moesaic::cuda::sm90
