@@ -32,12 +32,12 @@ class Epilogue {
   __device__ __forceinline__ Epilogue(Staging& staging, const Pass& pass, const Work& work, unsigned thread)
       : staging_(staging), pass_(pass), gemm_(pass.gemm), work_(work), thread_(thread) {}
 
-  // Asks for the bias before the multiplies, so that it is near by afterwards.
-  __device__ __forceinline__ void prefetch() const {
-    const Matrix& bias = gemm_.bias;
+  // One warp or more ask for a tile's bias as they start to load it, so that it is near by after the multiplies.
+  static __device__ __forceinline__ void prefetch(const Gemm& gemm, const Work& work, unsigned thread) {
+    const Matrix& bias = gemm.bias;
     if (!bias) return;
-    const int output = max(Tile::output_of(gemm_, work_.block, thread_ % Tile::kRows), 0);
-    const int64_t offset = bias.index(work_.expert, output) * element_size(bias.dtype);
+    const int output = max(Tile::output_of(gemm, work.block, thread * 8 % Tile::kRows), 0);
+    const int64_t offset = bias.index(work.expert, output) * element_size(bias.dtype);
     asm volatile("prefetch.L1 [%0];" ::"l"(static_cast<const char*>(bias.data) + offset));
   }
 

@@ -190,6 +190,7 @@ class Block {
         if (job.is_small && work.pass == 0) slots = tables_.slots();
       }
       Weights::prefetch(pass.gemm, work, threadIdx.x - kWarpSize);
+      Output::prefetch(pass.gemm, work, threadIdx.x - kWarpSize);
       const Tokens tokens(pass, work, slots, threadIdx.x - kWarpSize);
       if (work.pass == 1) first_pass.await(job, work);
       __syncwarp();
@@ -255,7 +256,6 @@ class Block {
     prepare_counters(job, thread);
     const Work& end = each_tile([&](const Work& work) {
       const Pass& pass = job.passes[uniform(work.pass)];
-      Output(staging_, pass, work, unhoistable(thread)).prefetch();
       typename Tile::Sums sums = {};  // one array for all widths, or ptxas serialises wgmma
       if (team == 0 || Tile::output_of(pass.gemm, uniform(work.block), team * Tile::kSlabs * kMmaRows) >= 0) {
         typename Weights::Multiplier multiplier(pass.gemm, work, team, unhoistable(thread));
