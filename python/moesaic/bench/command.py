@@ -206,7 +206,8 @@ def _report(options: argparse.Namespace, settings: Settings, results: list[Resul
     title = f"{', '.join(options.op)} in {options.dtype} on {settings.machine.name()} ({', '.join(settings.backends)})"
     console = Console(stderr=options.csv == "-", highlight=False, width=None if sys.stdout.isatty() else 200)
     if options.csv != "-":
-        console.print(Text(f"{title}; {settings.interface} calls, in microseconds"), report.table(results))
+        interfaces = " and ".join(sorted({result.interface for result in results}))
+        console.print(Text(f"{title}; {interfaces} calls, in microseconds"), report.table(results))
     console.print(f"Ceilings measured in this run: {', '.join(settings.machine.ceilings())}.")
     if summary := report.tile_summary(results):
         console.print(summary)

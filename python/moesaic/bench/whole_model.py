@@ -1,6 +1,7 @@
 """`moesaic bench-model`: a transformers model with random weights, before and after `moesaic.patch`."""
 
 import argparse
+import copy
 import dataclasses
 import functools
 import importlib
@@ -16,7 +17,7 @@ from torch import Tensor
 
 import moesaic
 from moesaic.bench.machine import Machine
-from moesaic.bench.timing import time_eager
+from moesaic.bench.timing import ROUNDS, time_eager
 
 # Where the released models differ from the defaults of their config classes.
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -83,12 +84,12 @@ class Workload:
             self.cache = model(self.random_ids((shape[0], PROMPT_TOKENS)), logits_to_keep=1).past_key_values
         self.block_calls = self._record_block_calls()
 
-    def step(self) -> None:
+    def step(self, caches: list[Any]) -> None:
         if self.training:
             self.model(self.ids, labels=self.ids, use_cache=False).loss.backward()
             self.model.zero_grad()
         else:
-            self.model(self.ids, past_key_values=self.cache, logits_to_keep=1)
+            self.model(self.ids, past_key_values=caches.pop(), logits_to_keep=1)
 
     def block_step(self, block: Any, x: Tensor) -> Tensor:
         y = block(x)
@@ -100,7 +101,9 @@ class Workload:
     def time(self) -> Times:
         device = self.model.device
         blocks = time_eager(self.block_step, self.block_calls, device, self.seconds).median * len(self.block_calls)
-        return Times(blocks, time_eager(self.step, [()], device, self.seconds).median)
+        # Every step starts from the same length, since cuDNN plans its attention afresh for each new one.
+        caches = [copy.deepcopy(self.cache) for _ in range(ROUNDS + 1)]
+        return Times(blocks, time_eager(self.step, [(caches,)], device, self.seconds).median)
 
     def _record_block_calls(self) -> list[tuple[Any, Tensor]]:
         calls = []
