@@ -51,30 +51,45 @@ bool fits_kernel(const Gemm& step) {
          can_map(as_stored(step.weights), step.experts);
 }
 
-// The tile policy, for the products of one launch. Larger tiles keep more bytes in flight and cost less for each, as
-// long as there are enough of them to share out. Only the two smaller ones can run a whole layer in one launch.
-TileSize choose_tile(Products products, int multiprocessors) {
-  const Gemm& first = **products.begin();
-  const int64_t rows = first.out.rows;
-  const int64_t active = std::min<int64_t>(rows, first.experts);
-  const auto waves = [&](int outputs, int tokens) {
-    int64_t blocks = 0;
-    for (const Gemm* gemm : products) blocks += ceil_div(gemm->weights.outputs, outputs);
-    return std::max(active, rows / tokens) * blocks / multiprocessors;
+const Kernel& find_kernel(TileSize size, const Gemm& gemm) {
+  const auto find = [&]<class Element>(Element /*type*/) -> const Kernel& {
+    return gemm.weights.format == Format::kPlain ? plain_kernel<Element>(size, is_transposed(gemm.weights))
+                                                 : quantised_kernel<Element>(size, gemm.weights.format);
   };
-  if (first.weights.format != Format::kPlain) {
-    if (rows > 16 * active) return TileSize::kLarge;
-    return waves(256, 32) < 3 ? TileSize::kSmall : TileSize::kMedium;
-  }
-  if (rows <= 16 * active && (rows <= 16 || waves(128, 64) < 1)) return TileSize::kSmall;
-  const bool fills_large = first.weights.outputs > 128 && waves(256, 160) >= 3;
-  return rows > SmallBatch::kMaxSlots && rows > 40 * active && fills_large ? TileSize::kLarge : TileSize::kMedium;
+  return gemm.in.dtype == DType::kBFloat16 ? find(__nv_bfloat16{}) : find(__half{});
 }
 
-template <class Element>
-const Kernel& find_kernel(TileSize size, const WeightStack& weights) {
-  return weights.format == Format::kPlain ? plain_kernel<Element>(size, is_transposed(weights))
-                                          : quantised_kernel<Element>(size, weights.format);
+// The tile policy, for the products of one launch. A larger tile costs less for each byte, so this takes the largest
+// that the experts have rows enough to fill, and of which there are enough to share out.
+TileSize choose_tile(Products products, int multiprocessors) {
+  struct Need {
+    float rows_per_expert;
+    float waves;  // the work of a multiprocessor, counted in the longest tiles
+  };
+  static constexpr Need kPlain[] = {{0, 0}, {0, 3}, {48, 2}};
+  static constexpr Need kFp8[] = {{0, 0}, {0, 3}, {16, 1}};
+  static constexpr Need kDecoded[] = {{0, 0}, {0, 3}, {16, 1}};
+
+  const Gemm& first = **products.begin();
+  const Format format = first.weights.format;
+  const Need* needs = format == Format::kPlain ? kPlain : format == Format::kFp8 ? kFp8 : kDecoded;
+  const auto rows = static_cast<float>(first.out.rows);
+  const float active = std::min(rows, static_cast<float>(first.experts));
+  for (const TileSize size : {TileSize::kLarge, TileSize::kMedium, TileSize::kSmall}) {
+    const Kernel& kernel = find_kernel(size, first);
+    float work = 0;
+    float longest = 0;
+    for (const Gemm* gemm : products) {
+      work += static_cast<float>(ceil_div(gemm->weights.outputs, kernel.rows) * gemm->weights.inputs);
+      longest = std::max(longest, static_cast<float>(gemm->weights.inputs));
+    }
+    const float waves = std::max(active, rows / kernel.tokens) * work / longest / multiprocessors;
+    const Need& need = needs[static_cast<int>(size) - 1];
+    if (rows >= need.rows_per_expert * active && waves >= need.waves &&
+        kernel.rows < 2 * std::max<int64_t>(first.weights.outputs, 128))
+      return size;
+  }
+  return TileSize::kTiny;
 }
 
 // Makes a pass read rows of another form that lie at `memory`. FP8 codes are followed by their scales.
@@ -148,15 +163,11 @@ bool Hopper::runs_on(int device) const { return device_facts(device).capability 
 const Kernel* Hopper::kernel_for(const Run& run, Products products) const {
   if (!std::ranges::all_of(products, [](const Gemm* step) { return fits_kernel(*step); })) return nullptr;
   const TileSize size = pinned_ ? *pinned_ : choose_tile(products, device_facts(run.device()).multiprocessors);
-  const auto kernel_of = [size](const Gemm* step) {
-    return step->in.dtype == DType::kBFloat16 ? &find_kernel<__nv_bfloat16>(size, step->weights)
-                                              : &find_kernel<__half>(size, step->weights);
-  };
-  const Gemm* first = *products.begin();
-  const Kernel* kernel = kernel_of(first);
+  const Gemm& first = **products.begin();
+  const Kernel* kernel = &find_kernel(size, first);
   if (products.size() == 1) return kernel;
-  const bool passes_rows_on = kernel->row_form != RowForm::kFp8 || first->gated();  // only a gated epilogue writes FP8
-  return passes_rows_on && kernel == kernel_of(products.begin()[1]) ? kernel : nullptr;
+  const bool passes_rows_on = kernel->row_form != RowForm::kFp8 || first.gated();  // only a gated epilogue writes FP8
+  return passes_rows_on && kernel == &find_kernel(size, *products.begin()[1]) ? kernel : nullptr;
 }
 
 void Hopper::gemm(Run& run, const Gemm& step) const {

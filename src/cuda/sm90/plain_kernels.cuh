@@ -19,7 +19,7 @@ const Kernel& plain_kernel(TileSize size, bool transposed) {
       {kernel_for<PlainWeights<Element, Major::K, Medium>>(),
        kernel_for<PlainWeights<Element, Major::MN, TransposedMedium>>()},
       {kernel_for<PlainWeights<Element, Major::K, Large>>(), kernel_for<PlainWeights<Element, Major::MN, Large>>()}};
-  return kKernels[static_cast<int>(size)][transposed];
+  return kKernels[std::max(static_cast<int>(size) - 1, 0)][transposed];
 }
 
 }  // namespace moesaic::cuda::sm90
