@@ -27,6 +27,7 @@ def with_quantized(inputs, scheme, parts=2):
     return inputs | {"w1": quantize(inputs["w1"], scheme, parts), "w2": quantize(inputs["w2"], scheme)}
 
 
+@pytest.mark.tiles
 @pytest.mark.parametrize("element", ["fp8", "int8", "fp4", "int4"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=name_of)
 def test_every_code_decodes_exactly(device, element, dtype):
@@ -45,17 +46,21 @@ def test_every_code_decodes_exactly(device, element, dtype):
 
 @pytest.mark.tiles
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("tokens, hidden, intermediate", [(1, 256, 128), (5, 256, 192), (70, 384, 96), (3, 70, 38)])
+@pytest.mark.parametrize(
+    "tokens, hidden, intermediate", [(1, 256, 128), (5, 256, 192), (70, 384, 96), (3, 70, 38), (5, 80, 48)]
+)
 def test_layer(device, scheme, tokens, hidden, intermediate):
     check("moe", device, with_quantized(make_moe(tokens, hidden, intermediate, 4, 2), scheme))
 
 
+@pytest.mark.tiles
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=name_of)
 def test_layer_in_other_dtypes(device, scheme, dtype):
     check("experts", device, with_quantized(make_experts(9, 128, 128, 3, 2, dtype=dtype), scheme))
 
 
+@pytest.mark.tiles
 @pytest.mark.parametrize("scheme", FORMATS)
 @pytest.mark.parametrize("activation, interleaved", [("swiglu_oai", True), ("relu2", False)])
 def test_biases_and_layouts_with_2880_inputs(device, scheme, activation, interleaved):
@@ -63,6 +68,7 @@ def test_biases_and_layouts_with_2880_inputs(device, scheme, activation, interle
     check("experts", device, with_quantized(inputs, scheme, parts=1))
 
 
+@pytest.mark.tiles
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("stored", ["[E, N, K]", "[E, K, N]"])
 def test_grouped_gemm(device, scheme, stored):
@@ -72,6 +78,7 @@ def test_grouped_gemm(device, scheme, stored):
     check("grouped_gemm", device, inputs | {"counts": torch.tensor([3, 0, 70, 17])})
 
 
+@pytest.mark.tiles
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_shards_that_cut_blocks(device, scheme, ranks):
@@ -126,10 +133,11 @@ def test_padding_rows_reach_no_other_token(device, scheme):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", FORMATS)
-def test_a_token_has_the_same_bits_in_any_batch(device, scheme):
-    inputs = to(device, with_quantized(make_moe(64, 256, 256, 4, 2), scheme))
-    alone = moesaic.moe(**inputs | {"x": inputs["x"][:8], "logits": inputs["logits"][:8]})
-    assert_same_bits(alone, moesaic.moe(**inputs)[:8])
+@pytest.mark.parametrize("tokens, top_k", [(64, 2), (30_000, 1)])
+def test_a_token_has_the_same_bits_in_any_batch(device, scheme, tokens, top_k):
+    inputs = to(device, with_quantized(make_moe(tokens, 256, 256, 4, top_k), scheme))
+    alone = moesaic.moe(**inputs | {"x": inputs["x"][-8:], "logits": inputs["logits"][-8:]})
+    assert_same_bits(alone, moesaic.moe(**inputs)[-8:])
 
 
 @pytest.mark.gpu
