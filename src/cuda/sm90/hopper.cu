@@ -59,37 +59,42 @@ const Kernel& find_kernel(TileSize size, const Gemm& gemm) {
   return gemm.in.dtype == DType::kBFloat16 ? find(__nv_bfloat16{}) : find(__half{});
 }
 
+// The work of each multiprocessor under `kernel`, counted in its longest tiles.
+float waves_of(const Kernel& kernel, Products products, int multiprocessors) {
+  const Gemm& first = **products.begin();
+  const auto rows = static_cast<float>(first.out.rows);
+  const float groups = std::max(std::min<float>(rows, first.experts), rows / kernel.tokens);
+  float work = 0;
+  float longest = 0;
+  for (const Gemm* gemm : products) {
+    work += static_cast<float>(ceil_div(gemm->weights.outputs, kernel.rows)) * gemm->weights.inputs;
+    longest = std::max<float>(longest, gemm->weights.inputs);
+  }
+  return groups * work / longest / multiprocessors;
+}
+
 // The tile policy, for the products of one launch. A larger tile costs less for each byte, so this takes the largest
-// that the experts have rows enough to fill, and of which there are enough to share out.
+// that the experts can fill, and of which there are enough to share out. `moesaic bench --tiles` checks the choice.
 TileSize choose_tile(Products products, int multiprocessors) {
   struct Need {
-    float rows_per_expert;
-    float waves;  // the work of a multiprocessor, counted in the longest tiles
+    TileSize size;
+    int rows_per_expert;
+    float waves;
   };
-  static constexpr Need kPlain[] = {{0, 0}, {0, 3}, {48, 2}};
-  static constexpr Need kFp8[] = {{0, 0}, {0, 3}, {16, 1}};
-  static constexpr Need kDecoded[] = {{0, 0}, {0, 3}, {16, 1}};
+  static constexpr Need kPlain[] = {{TileSize::kLarge, 96, 2}, {TileSize::kMedium, 2, 0.25}};
+  static constexpr Need kFp8[] = {{TileSize::kLarge, 8, 0}, {TileSize::kMedium, 0, 1}};
+  static constexpr Need kDecoded[] = {{TileSize::kLarge, 20, 0}, {TileSize::kMedium, 0, 1.5}};
 
   const Gemm& first = **products.begin();
   const Format format = first.weights.format;
-  const Need* needs = format == Format::kPlain ? kPlain : format == Format::kFp8 ? kFp8 : kDecoded;
-  const auto rows = static_cast<float>(first.out.rows);
-  const float active = std::min(rows, static_cast<float>(first.experts));
-  for (const TileSize size : {TileSize::kLarge, TileSize::kMedium, TileSize::kSmall}) {
-    const Kernel& kernel = find_kernel(size, first);
-    float work = 0;
-    float longest = 0;
-    for (const Gemm* gemm : products) {
-      work += static_cast<float>(ceil_div(gemm->weights.outputs, kernel.rows) * gemm->weights.inputs);
-      longest = std::max(longest, static_cast<float>(gemm->weights.inputs));
-    }
-    const float waves = std::max(active, rows / kernel.tokens) * work / longest / multiprocessors;
-    const Need& need = needs[static_cast<int>(size) - 1];
-    if (rows >= need.rows_per_expert * active && waves >= need.waves &&
-        kernel.rows < 2 * std::max<int64_t>(first.weights.outputs, 128))
-      return size;
+  const int64_t active = std::min<int64_t>(first.out.rows, first.experts);
+  for (const Need& need : format == Format::kPlain ? kPlain : format == Format::kFp8 ? kFp8 : kDecoded) {
+    const Kernel& kernel = find_kernel(need.size, first);
+    const bool fills =
+        first.out.rows >= need.rows_per_expert * active && (kernel.rows <= 128 || first.weights.outputs > 128);
+    if (fills && waves_of(kernel, products, multiprocessors) >= need.waves) return need.size;
   }
-  return TileSize::kTiny;
+  return TileSize::kSmall;
 }
 
 // Makes a pass read rows of another form that lie at `memory`. FP8 codes are followed by their scales.

@@ -6,7 +6,7 @@
 namespace moesaic::cuda::sm90 {
 
 // The tiles, in the order of the work that they hold.
-enum class TileSize : uint8_t { kTiny, kSmall, kMedium, kLarge };
+enum class TileSize : uint8_t { kSmall, kMedium, kLarge };
 
 // Where a size does not exist for these weights, the next larger one stands in. Each Element has a file of its own,
 // so that they compile side by side.

@@ -10,7 +10,7 @@ namespace moesaic::cuda::sm90 {
 template <class Element>
 const Kernel& plain_kernel(TileSize size, bool transposed) {
   using Small = TileShape<1, 1, 32, 128>;
-  using Medium = TileShape<2, 1, 64, 64>;
+  using Medium = TileShape<2, 1, 128, 64>;
   using TransposedMedium = TileShape<1, 2, 64, 64>;
   using Large = TileShape<2, 2, 160, 64>;
   static constexpr Kernel kKernels[][2] = {
@@ -19,7 +19,7 @@ const Kernel& plain_kernel(TileSize size, bool transposed) {
       {kernel_for<PlainWeights<Element, Major::K, Medium>>(),
        kernel_for<PlainWeights<Element, Major::MN, TransposedMedium>>()},
       {kernel_for<PlainWeights<Element, Major::K, Large>>(), kernel_for<PlainWeights<Element, Major::MN, Large>>()}};
-  return kKernels[std::max(static_cast<int>(size) - 1, 0)][transposed];
+  return kKernels[static_cast<int>(size)][transposed];
 }
 
 }  // namespace moesaic::cuda::sm90

@@ -23,7 +23,7 @@ const Kernel& kernel_of_format(TileSize size) {
       std::conditional_t<kFp8, TileShape<2, 2, 128, 128>, TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits, 64>>;
   static constexpr Kernel kKernels[] = {kernel(TileShape<2, 1, 32, 128>{}), kernel(TileShape<2, 2, 32, 128>{}),
                                         kernel(Large{})};
-  return kKernels[std::max(static_cast<int>(size) - 1, 0)];
+  return kKernels[static_cast<int>(size)];
 }
 
 template <class Element>
