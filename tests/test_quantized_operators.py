@@ -44,6 +44,17 @@ def test_every_code_decodes_exactly(device, element, dtype):
     assert torch.equal(actual.cpu(), b.dequantize(dtype)[0])
 
 
+@pytest.mark.parametrize("rows", [1, 40])
+def test_an_fp8_nan_reaches_its_own_output_only(device, rows):
+    data = torch.full((1, 128, 128), 0x38, dtype=torch.uint8)  # ones
+    data[0, 3, 70], data[0, 100, 5] = 0x7F, 0xFF
+    b = QuantizedWeight.from_fp8(data.view(torch.float8_e4m3fn), torch.ones(1, 1, 1)).mT
+    y = moesaic.grouped_gemm(
+        **to(device, {"a": torch.ones(rows, 128).bfloat16(), "b": b, "counts": torch.tensor([rows])})
+    )
+    assert y.isnan().all(0).nonzero().flatten().tolist() == [3, 100] and (y[~y.isnan()] == 128).all()
+
+
 @pytest.mark.tiles
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ constexpr int64_t kBlockBytes = 131072;  // two blocks and the batch fit the sec
 constexpr int64_t kStripOutputs = 64;
 
 template <class Encoding>
-constexpr int kGroup = kRegisters < 32     ? 2
-                       : Encoding::kScaled ? 4
-                                           : 6;
+constexpr int kGroup = Encoding::kScaled ? 4
+                       : kRegisters < 32 ? 2
+                                         : 6;
 
 template <class Encoding, class Arithmetic, int kRows>
 class DotTile {
@@ -31,35 +31,9 @@ class DotTile {
 
   template <bool kWhole>
   MOESAIC_INLINE void add_chunk(const Words* rows, int64_t chunk) {
-    rows += chunk * kOperands * kGroup<Encoding>;
-    typename Encoding::Codes codes[kOutputs];
     MOESAIC_UNROLL
-    for (int i = 0; i < kOutputs; ++i) codes[i] = reader_.template codes<kWhole>(i, chunk);
-    if constexpr (kRows > 2 && !Encoding::kScaled) {
-      // With this much arithmetic to a load, the core does not look far enough ahead by itself.
-      MOESAIC_UNROLL
-      for (int i = 0; i < kOutputs; ++i) __builtin_prefetch(reader_.address(i, chunk) + kNearBytes);
-    }
-    const auto weight = [&](int i, int operand) { return Arithmetic::operand(reader_.encoding(), codes[i], operand); };
-
-    if constexpr (Encoding::kScaled) {
-      Floats unscaled[kOutputs][kRows] = {};
-      accumulate(unscaled, rows, weight);
-      if (reader_.has_zeros()) [[unlikely]] {
-        accumulate(unscaled, rows, [&](int i, int /*operand*/) {
-          const Floats offset = -reader_.zeros(i, chunk);
-          return Arithmetic::operand({offset, offset}, 0);
-        });
-      }
-      MOESAIC_UNROLL
-      for (int i = 0; i < kOutputs; ++i) {
-        const Floats scales = reader_.scales(i, chunk);
-        MOESAIC_UNROLL
-        for (int row = 0; row < kRows; ++row) sums_[i][row] += unscaled[i][row] * scales;
-      }
-    } else {
-      accumulate(sums_, rows, weight);
-    }
+    for (int first = 0; first < kOutputs; first += kAtOnce)
+      add_outputs<kWhole>(rows + chunk * kOperands * kGroup<Encoding>, chunk, first);
   }
 
   MOESAIC_INLINE void write(Sums sums, int64_t output_step) const {
@@ -74,12 +48,47 @@ class DotTile {
  private:
   static constexpr int kOperands = Encoding::kPhases / Arithmetic::kDepth;
 
+  // Decoding several outputs side by side takes more than 16 registers.
+  static constexpr int kAtOnce = Encoding::kScaled && kRegisters < 32 ? 1 : kOutputs;
+
+  template <bool kWhole>
+  MOESAIC_INLINE void add_outputs(const Words* rows, int64_t chunk, int first) {
+    typename Encoding::Codes codes[kAtOnce];
+    MOESAIC_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) codes[i] = reader_.template codes<kWhole>(first + i, chunk);
+    if constexpr (kRows > 2 && !Encoding::kScaled) {
+      // With this much arithmetic to a load, the core does not look far enough ahead by itself.
+      MOESAIC_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) __builtin_prefetch(reader_.address(first + i, chunk) + kNearBytes);
+    }
+    const auto weight = [&](int i, int operand) { return Arithmetic::operand(reader_.encoding(), codes[i], operand); };
+
+    if constexpr (Encoding::kScaled) {
+      Floats unscaled[kAtOnce][kRows] = {};
+      accumulate(unscaled, rows, weight);
+      if (reader_.has_zeros()) [[unlikely]] {
+        accumulate(unscaled, rows, [&](int i, int /*operand*/) {
+          const Floats offset = -reader_.zeros(first + i, chunk);
+          return Arithmetic::operand({offset, offset}, 0);
+        });
+      }
+      MOESAIC_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Floats scales = reader_.scales(first + i, chunk);
+        MOESAIC_UNROLL
+        for (int row = 0; row < kRows; ++row) sums_[first + i][row] += unscaled[i][row] * scales;
+      }
+    } else {
+      accumulate(sums_, rows, weight);
+    }
+  }
+
   template <class Weight>
-  static MOESAIC_INLINE void accumulate(Floats (&sums)[kOutputs][kRows], const Words* rows, const Weight& weight) {
+  static MOESAIC_INLINE void accumulate(Floats (&sums)[kAtOnce][kRows], const Words* rows, const Weight& weight) {
     MOESAIC_UNROLL
     for (int operand = 0; operand < kOperands; ++operand, rows += kGroup<Encoding>) {
       MOESAIC_UNROLL
-      for (int i = 0; i < kOutputs; ++i) {
+      for (int i = 0; i < kAtOnce; ++i) {
         const Words weights = weight(i, operand);
         MOESAIC_UNROLL
         for (int row = 0; row < kRows; ++row) sums[i][row] = Arithmetic::multiply_add(sums[i][row], weights, rows[row]);
@@ -177,7 +186,7 @@ Method dot_method(const WeightStack& weights, bool in_bf16) {
 int64_t most_dot_rows(const WeightStack& weights, bool in_bf16) {
   return with_encoding(weights, in_bf16, [&]<class Encoding, class Arithmetic>(Encoding, Arithmetic) -> int64_t {
     if (kHasTiles && Arithmetic::kDepth == 2) return kRowsBeforeTiles;
-    if (Encoding::kScaled) return 16;  // each group of rows decodes the weights again
+    if (Encoding::kScaled) return kRegisters < 32 ? 4 : 16;  // each group of rows decodes the weights again
     // Weights that need no decoding never repay packing while a group of rows stays in the first cache.
     const bool cached = kGroup<Encoding> * weights.inputs * 2 <= 24576;
     return std::is_same_v<Encoding, Bf16Pairs> && cached ? 64 : 8;

@@ -60,6 +60,38 @@ struct Packed {
   static MOESAIC_INLINE Words at_top(Words codes, int index) { return codes << (32 - Codec::kBits * (index + 1)); }
 };
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// AVX2 looks up the two bytes of each code's bf16, 32 codes at a time. The phases share all but the last step.
+using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+
+template <class Entry>
+MOESAIC_INLINE __m256i byte_table(Entry entry) {
+  return [&]<int... kByte>(std::integer_sequence<int, kByte...>) {
+    return _mm256_setr_epi8(static_cast<char>(entry(kByte % 16))...);
+  }(std::make_integer_sequence<int, kVectorBytes>());
+}
+
+// Byte i of the result is entry(indices[i]), for indices below 16.
+template <class Entry>
+MOESAIC_INLINE Bytes look_up_bytes(Bytes indices, Entry entry) {
+  return bit_cast<Bytes>(_mm256_shuffle_epi8(byte_table(entry), bit_cast<__m256i>(indices)));
+}
+
+// Orders the bytes so that join_bytes() brings each back to its own lane.
+MOESAIC_INLINE Words low_halves_first(Words codes) {
+  const auto source = [](int byte) { return byte % 8 / 2 * 4 + byte / 8 * 2 + byte % 2; };
+  return bit_cast<Words>(_mm256_shuffle_epi8(bit_cast<__m256i>(codes), byte_table(source)));
+}
+
+// The number that was looked up for byte `byte` of each lane.
+MOESAIC_INLINE Floats join_bytes(Bytes low, Bytes high, int byte) {
+  const auto a = bit_cast<__m256i>(low);
+  const auto b = bit_cast<__m256i>(high);
+  const auto both = bit_cast<Words>(byte < 2 ? _mm256_unpacklo_epi8(a, b) : _mm256_unpackhi_epi8(a, b));
+  return bit_cast<Floats>(byte % 2 == 0 ? both << 16 : both & 0xffff0000U);
+}
+#endif
+
 // Both 4-bit formats.
 template <class Codec>
 struct Quantised : Packed<Codec> {
@@ -70,20 +102,11 @@ struct Quantised : Packed<Codec> {
   static MOESAIC_INLINE Floats first_values() { return values(std::make_integer_sequence<int, kLanes>()); }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  // Looks up the two bytes of each code's bf16, 32 codes at a time. The phases share all but the last step.
   [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) {
-    const __m256i halves_apart =
-        _mm256_set_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100, 0x0f0e0b0a07060302, 0x0d0c090805040100);
-    const auto bytes = bit_cast<Words>(_mm256_shuffle_epi8(bit_cast<__m256i>(codes), halves_apart));
-    const auto nibbles = bit_cast<__m256i>(bytes >> (4 * (index % 2)) & 0x0f0f0f0fU);
-    const __m256i low = _mm256_shuffle_epi8(table<16>(std::make_integer_sequence<int, 32>()), nibbles);
-    const __m256i high = _mm256_shuffle_epi8(table<24>(std::make_integer_sequence<int, 32>()), nibbles);
-    const auto both = bit_cast<Words>(index < 4 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high));
-    return bit_cast<Floats>(index % 4 < 2 ? both << 16 : both & 0xffff0000U);
-  }
-  template <int kShift, int... kCode>
-  static MOESAIC_INLINE __m256i table(std::integer_sequence<int, kCode...> /*codes*/) {
-    return _mm256_setr_epi8(static_cast<char>(bit_cast<uint32_t>(Codec::decode(kCode % 16)) >> kShift)...);
+    const Bytes nibbles = bit_cast<Bytes>(low_halves_first(codes) >> (4 * (index % 2))) & 15;
+    return join_bytes(look_up_bytes(nibbles, [](int code) { return bit_cast<uint32_t>(Codec::decode(code)) >> 16; }),
+                      look_up_bytes(nibbles, [](int code) { return bit_cast<uint32_t>(Codec::decode(code)) >> 24; }),
+                      index / 2);
   }
 #else
   [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) {
@@ -153,6 +176,29 @@ struct Quantised<Codec<Format::kFp8>> : Packed<Codec<Format::kFp8>> {
   [[nodiscard]] MOESAIC_INLINE Floats phase(Words codes, int index) const {
     const Words both = pair(codes, index % 2);
     return bit_cast<Floats>(index < 2 ? both << 16 : both & 0xffff0000U);
+  }
+};
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+// Each byte follows from one nibble, as if the code were a normal number. NaN and the eight subnormals, which lie at
+// the start once 1 is added, are then put right.
+template <>
+struct Quantised<Codec<Format::kFp8>> : Packed<Codec<Format::kFp8>> {
+  static MOESAIC_INLINE uint32_t as_normal(uint32_t code) {
+    return (code & 0x80) << 8 | ((code & 0x7f) + (120 << 3)) << 4;
+  }
+  static MOESAIC_INLINE uint32_t correction(int place) {
+    const uint32_t code = (place - 1) & 0x7f;
+    return as_normal(code) ^ bit_cast<uint32_t>(from_e4m3(code)) >> 16;
+  }
+
+  [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) {
+    const Words words = low_halves_first(codes);
+    const Bytes places = kSmallest((bit_cast<Bytes>(words) + 1) & 0x7f, Bytes{} + 9);
+    const Bytes low = bit_cast<Bytes>(words << 4) & 0xf0;
+    const Bytes high =
+        look_up_bytes(bit_cast<Bytes>(words >> 4) & 15, [](int top) { return as_normal(top << 4) >> 8; });
+    return join_bytes(low ^ look_up_bytes(places, [](int place) { return correction(place); }),
+                      high ^ look_up_bytes(places, [](int place) { return correction(place) >> 8; }), index);
   }
 };
 #else

@@ -43,7 +43,7 @@ void combine_stretch(const Combine& step, int64_t token, int64_t first) {
 }  // namespace
 
 void activate_row(const Activation& activation, bool interleaved, const Row& gates, const Row& ups, const Row& out) {
-  constexpr int kVectors = kRegisters / 8;  // at once, to hide the latency of the long formulas
+  constexpr int kVectors = 4;  // at once, to hide the latency of the long formulas
   for (int64_t first = 0; first < out.size(); first += kVectors * kLanes) {
     Real gate[kVectors];
     Real up[kVectors];

@@ -143,9 +143,13 @@ MOESAIC_INLINE Words widen_bytes(const uint8_t* bytes) {
 
 MOESAIC_INLINE Floats to_floats(Ints integers) { return __builtin_convertvector(integers, Floats); }
 
+// Each word must fit.
 MOESAIC_INLINE HalfWords narrow(Words words) {
 #ifdef __AVX512F__
   return bit_cast<HalfWords>(_mm512_maskz_cvtepi32_epi16(0xffff, bit_cast<__m512i>(words)));
+#elif defined(__AVX2__)
+  const auto both = bit_cast<__m256i>(words);
+  return bit_cast<HalfWords>(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
 #else
   return __builtin_convertvector(words, HalfWords);
 #endif
