@@ -6,7 +6,8 @@ find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED HINTS ${Python_SITELIB} PA
 nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
                     binding/arguments.cpp binding/module.cpp binding/torch.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
-target_link_libraries(_native PRIVATE moesaic)
-# Our copy of the CUDA runtime must never meet the one that PyTorch loads.
-target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+# The extension has its own CUDA runtime, C++ runtime and GCC conversion routines, which must never meet those that
+# PyTorch loads. So it also runs where the system's libstdc++ and libgcc are older than the compiler's.
+target_link_libraries(_native PRIVATE moesaic gcc)
+target_link_options(_native PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
 install(TARGETS _native LIBRARY DESTINATION moesaic COMPONENT python)

@@ -1,7 +1,10 @@
 #include "ops/checker.h"
 
 #include <algorithm>
+#include <format>
+#include <ranges>
 #include <span>
+#include <utility>
 
 namespace moesaic {
 namespace {
@@ -10,16 +13,15 @@ constexpr std::array kDTypeNames = {"none",          "float32",     "bfloat16", 
                                     "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "int8",    "uint8",
                                     "int16",         "int32",       "int64"};
 
-template <class Items, class Name>
-std::string listed(const Items& items, Name name) {
-  std::string text;
-  for (const auto& item : items) text += (text.empty() ? "" : ", ") + name(item);
-  return "[" + text + "]";
+std::string listed(const std::array<int64_t, Tensor::kMaxRank>& values, int rank) {
+  return std::format("{}", std::span(values).first(std::clamp(rank, 0, Tensor::kMaxRank)));
 }
 
-std::string listed(const std::array<int64_t, Tensor::kMaxRank>& values, int rank) {
-  const std::span<const int64_t> used(values.data(), std::clamp(rank, 0, Tensor::kMaxRank));
-  return listed(used, [](int64_t value) { return std::to_string(value); });
+std::string listed(Shape shape) {
+  const auto name = [](const Axis& axis) {
+    return axis.size < 0 ? std::string(axis.label) : std::format("{}={}", axis.label, axis.size);
+  };
+  return std::format("{::}", shape | std::views::transform(name));
 }
 
 bool has_shape(const Tensor& tensor, Shape shape) {
@@ -54,28 +56,25 @@ bool overlaps_itself(const Matrix& m) {
 
 }  // namespace
 
-const char* name_of(DType dtype) { return kDTypeNames.at(static_cast<size_t>(dtype)); }
+const char* name_of(DType dtype) { return kDTypeNames.at(std::to_underlying(dtype)); }
 
 std::string name_of(Device device) {
-  return device.type == DeviceType::kCpu ? "cpu" : "cuda:" + std::to_string(device.index);
+  return device.type == DeviceType::kCpu ? "cpu" : std::format("cuda:{}", device.index);
 }
 
 std::string DTypes::names() const {
   std::string text;
-  for (size_t i = 0; i < kDTypeNames.size(); ++i) {
-    if (has(static_cast<DType>(i))) text += (text.empty() ? "" : " or ") + std::string(kDTypeNames[i]);
+  for (const auto [i, name] : std::views::enumerate(kDTypeNames)) {
+    if (has(static_cast<DType>(i))) text += std::format("{}{}", text.empty() ? "" : " or ", name);
   }
   return text;
 }
 
 void Checker::expect_shape(const char* name, const Tensor& tensor, Shape shape) const {
   if (has_shape(tensor, shape)) return;
-  const auto axis_name = [](const Axis& axis) {
-    return axis.label + (axis.size < 0 ? "" : "=" + std::to_string(axis.size));
-  };
   const bool swapped = tensor.rank >= 2 && tensor.rank <= Tensor::kMaxRank && has_shape(tensor.transposed(), shape);
-  fail(name, " has shape ", listed(tensor.shape, tensor.rank), ", expected ", listed(shape, axis_name), ".",
-       swapped ? " The last two axes look swapped; pass " + std::string(name) + ".mT." : "");
+  fail(name, " has shape ", listed(tensor.shape, tensor.rank), ", expected ", listed(shape), ".",
+       swapped ? std::format(" The last two axes look swapped; pass {}.mT.", name) : "");
 }
 
 void Checker::admit(const char* name, const Tensor& tensor, DTypes dtypes, Shape shape) const {

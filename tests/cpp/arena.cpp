@@ -5,6 +5,7 @@
 #include <cstring>
 #include <functional>
 #include <numeric>
+#include <span>
 #include <stdexcept>
 
 #ifdef MOESAIC_WITH_CUDA
@@ -66,8 +67,9 @@ void write_as(const Tensor& tensor, const std::vector<double>& values, Encode en
 
 void* Arena::allocate(std::size_t bytes, unsigned char filling) {
   unsigned char* memory = blocks_.emplace_back(Block{allocate_on(device_.type, bytes + 2 * kBand), bytes}).memory.get();
-  std::vector<unsigned char> contents(bytes + 2 * kBand, kBandByte);
-  std::fill_n(contents.begin() + kBand, bytes, filling);
+  std::vector<unsigned char> contents(bytes + 2 * kBand, filling);
+  std::ranges::fill(std::span(contents).first(kBand), kBandByte);
+  std::ranges::fill(std::span(contents).last(kBand), kBandByte);
   copy(device_, memory, contents.data(), contents.size());
   return memory + kBand;
 }

@@ -119,16 +119,7 @@ MOESAIC_INLINE Vector fold(Vector vector, Operation operation) {
   return vector;
 }
 
-// GCC 12 would widen and narrow in two halves.
-MOESAIC_INLINE Words widen(HalfWords halves) {
-#if defined(__AVX512F__)
-  return bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(halves)));
-#elif defined(__AVX2__)
-  return bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)));
-#else
-  return __builtin_convertvector(halves, Words);
-#endif
-}
+MOESAIC_INLINE Words widen(HalfWords halves) { return __builtin_convertvector(halves, Words); }
 
 // Reads one byte for each lane.
 MOESAIC_INLINE Words widen_bytes(const uint8_t* bytes) {
@@ -145,9 +136,7 @@ MOESAIC_INLINE Floats to_floats(Ints integers) { return __builtin_convertvector(
 
 // Each word must fit.
 MOESAIC_INLINE HalfWords narrow(Words words) {
-#ifdef __AVX512F__
-  return bit_cast<HalfWords>(_mm512_maskz_cvtepi32_epi16(0xffff, bit_cast<__m512i>(words)));
-#elif defined(__AVX2__)
+#if defined(__AVX2__) && !defined(__AVX512F__)
   const auto both = bit_cast<__m256i>(words);
   return bit_cast<HalfWords>(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
 #else
