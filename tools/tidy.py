@@ -16,8 +16,9 @@ def clang_flags(entry):
     compiler, *words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
     flags = [word for word in words if word.startswith(("-I", "-isystem", "-D", "-std", "-m", "-fopenmp"))]
     if entry["file"].endswith(".cpp"):
-        openmp = subprocess.check_output([compiler, "-print-file-name=include"], text=True).strip()
-        return [*flags, f"-idirafter{openmp}"]
+        # The build's own standard library and omp.h, which need not be the ones that Clang would find.
+        headers = Path(subprocess.check_output([compiler, "-print-file-name=include"], text=True).strip())
+        return [*flags, f"--gcc-install-dir={headers.parent}", f"-idirafter{headers}"]
     toolkit = Path(compiler).resolve().parent.parent
     flags += ["-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
     return [*flags, f"-isystem{toolkit}/include/cccl", "-include", str(ROOT / "tools/tidy_cuda.h")]

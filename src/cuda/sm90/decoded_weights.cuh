@@ -100,7 +100,7 @@ struct DecodedWeights {
     static __device__ __forceinline__ void decode(const Piece& piece, uint32_t (&fragments)[2][4]) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const auto own = [&](Pair<Element> rows) {
+        const auto own = [&](const Pair<Element>& rows) {
           return i % 2 == 0 ? Pair<Element>{rows.x, rows.x} : Pair<Element>{rows.y, rows.y};
         };
         Pair<Element> pair = Decoder::raw(piece.codes[i % 2], i / 2);
