@@ -84,7 +84,7 @@ def make_experts(tokens, hidden, intermediate, experts, top_k, dtype=torch.bfloa
     return inputs | {"weights": torch.rand(tokens, top_k) + 0.1, "ids": torch.randint(experts, (tokens, top_k))}
 
 
-def assert_within_bound(actual, exact, plain, *, typical=0.0, dtype=None, name="result"):
+def assert_within_bound(actual, exact, plain, *, typical=0.0, roundings=1, dtype=None, name="result"):
     """Each row's error is at most twice that of plain PyTorch in the same dtype, both measured against float64.
 
     Plain PyTorch can be lucky, so its error counts as at least one rounding of the row, or 16 in fp32, where the order
@@ -93,7 +93,7 @@ def assert_within_bound(actual, exact, plain, *, typical=0.0, dtype=None, name="
     assert (actual.shape, actual.dtype) == (exact.shape, plain.dtype), name
     dtype = dtype or actual.dtype
     actual, exact, plain = (torch.atleast_1d(t.detach().cpu().double()) for t in (actual, exact, plain))
-    rounding = torch.finfo(dtype).eps / 2 * (16 if dtype == torch.float32 else 1)
+    rounding = roundings * torch.finfo(dtype).eps / 2 * (16 if dtype == torch.float32 else 1)
     size = exact.norm(dim=-1) + typical * exact.shape[-1] ** 0.5
     error, bound = (actual - exact).norm(dim=-1), 2 * torch.maximum((plain - exact).norm(dim=-1), rounding * size)
     wrong = ~(error <= bound)
@@ -173,12 +173,13 @@ def check_gradients(operator, device, inputs, typical=0.0):
     actual = gradients(getattr(moesaic, operator), to(device, inputs))
     exact = gradients(getattr(reference, operator), widened(inputs))
     plain = gradients(plain_pytorch(operator, inputs), inputs)
+    roundings = 3 if inputs.get("activation") == "reglu2" else 1  # relu(gate)^2 * up has three rounded factors
     for name, truth in exact.items():
         size = typical + (truth.square().mean().sqrt().item() if truth.numel() else 0)
         # A token has only a few of these, each of them a long sum that cancels.
         shape = (-1,) if name in ("weights", "logits") else truth.shape
         trio = (t.reshape(shape) for t in (actual[name], truth, plain[name]))
-        assert_within_bound(*trio, typical=size, dtype=inputs["x"].dtype, name=name)
+        assert_within_bound(*trio, typical=size, roundings=roundings, dtype=inputs["x"].dtype, name=name)
         if name in ("w1", "w2", "b1", "b2") and truth.numel():
             assert (actual[name].cpu()[(truth == 0).flatten(1).all(1)] == 0).all(), f"{name} of an empty expert"
     return {name: gradient.cpu() for name, gradient in actual.items()}
