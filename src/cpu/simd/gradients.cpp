@@ -64,7 +64,7 @@ class GatesAndUps {
   bool mixed_;
 };
 
-void activate_row_backward(const ActivateBackward& step, int64_t row) {
+[[gnu::flatten]] void activate_row_backward(const ActivateBackward& step, int64_t row) {
   const float factor = factor_of(step.factors, step.slots, row);
   const Row d_activated(step.d_activated, row);
   const Row weighted(step.weighted, row);
@@ -78,10 +78,9 @@ void activate_row_backward(const ActivateBackward& step, int64_t row) {
     inputs.get(column, gate[0], up[0]);
     differentiate_activation(step.activation, gate, up, value);
     const Floats incoming = d_activated.get(column);
-    dots += incoming * value[0].lanes;
-    if (step.weighted) weighted.set(column, factor * value[0].lanes);
-    if (step.d_preactivations)
-      gradients.set(column, factor * incoming * gate[0].lanes, factor * incoming * up[0].lanes);
+    dots += incoming * value[0][0];
+    if (step.weighted) weighted.set(column, factor * value[0][0]);
+    if (step.d_preactivations) gradients.set(column, factor * incoming * gate[0][0], factor * incoming * up[0][0]);
   }
   if (step.dots != nullptr) step.dots[row] = fold(dots, kSum)[0];
 }

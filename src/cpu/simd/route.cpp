@@ -72,7 +72,7 @@ class TokenRouter {
 
     Floats sums = {};
     for (int64_t i = 0; i < padded_; i += kLanes) {
-      const Floats terms = softmax_term(Real(load<Floats>(logits_ + i)), largest_).lanes;
+      const Floats terms = softmax_term(Real(load<Floats>(logits_ + i)), largest_)[0];
       sums += terms == terms ? terms : Floats{};
     }
     const float sum = fold(sums, kSum)[0];
@@ -80,8 +80,8 @@ class TokenRouter {
   }
 
   [[nodiscard]] Floats scores(Floats logits) const {
-    if (route_.score == Score::kSoftmax) return softmax_term(Real(logits), largest_).lanes * inverse_sum_;
-    if (route_.score == Score::kSigmoid) return sigmoid(Real(logits)).lanes;
+    if (route_.score == Score::kSoftmax) return softmax_term(Real(logits), largest_)[0] * inverse_sum_;
+    if (route_.score == Score::kSigmoid) return sigmoid(Real(logits))[0];
     for (int lane = 0; lane < kLanes; ++lane) logits[lane] = score_of(route_.score, logits[lane], 0, 0);
     return logits;
   }

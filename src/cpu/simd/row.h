@@ -43,6 +43,22 @@ class Row {
     }
   }
 
+  // The same for several vectors in a row, with one look at the bounds and the dtype.
+  template <int kCount>
+  MOESAIC_INLINE void get(int64_t column, Floats (&values)[kCount]) const {
+    with_vectors<kCount>(column, [&](const Row& row, int64_t first) {
+      MOESAIC_UNROLL
+      for (int i = 0; i < kCount; ++i) values[i] = row.get(first + int64_t{i} * kLanes);
+    });
+  }
+  template <int kCount>
+  MOESAIC_INLINE void set(int64_t column, const Floats (&values)[kCount]) const {
+    with_vectors<kCount>(column, [&](const Row& row, int64_t first) {
+      MOESAIC_UNROLL
+      for (int i = 0; i < kCount; ++i) row.set(first + int64_t{i} * kLanes, values[i]);
+    });
+  }
+
   // Whether the numbers are contiguous and of this type, for loops that are too hot to ask for each vector.
   [[nodiscard]] bool is_dense(DType dtype) const { return stride_ == 1 && dtype_ == dtype; }
   template <class Element>
@@ -58,6 +74,17 @@ class Row {
 
  private:
   [[nodiscard]] bool has_vector_at(int64_t column) const { return stride_ == 1 && column + kLanes <= size_; }
+
+  // Calls visit(row, column), if it can with a row whose size, stride and dtype are constants to the compiler.
+  template <int kCount, class Visitor>
+  MOESAIC_INLINE void with_vectors(int64_t column, const Visitor& visit) const {
+    constexpr int64_t kSize = int64_t{kCount} * kLanes;
+    if (!has_vector_at(column + kSize - kLanes)) [[unlikely]]
+      return visit(*this, column);
+    if (dtype_ == DType::kFloat32) return visit(Row(data_ + 4 * column, DType::kFloat32, kSize), 0);
+    if (dtype_ == DType::kBFloat16) return visit(Row(data_ + 2 * column, DType::kBFloat16, kSize), 0);
+    visit(Row(data_ + 2 * column, DType::kFloat16, kSize), 0);
+  }
 
   // These take a copy, so that the caller's row can stay in registers.
   [[gnu::noinline]] static Floats get_lanes(Row row, int64_t column) {

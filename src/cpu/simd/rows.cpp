@@ -10,10 +10,11 @@ namespace {
 // Sums a stretch of one token's columns, in a buffer that stays in the first cache.
 constexpr int64_t kStretch = 2048;
 constexpr int kRowsAtOnce = 4;  // as many streams from memory
+constexpr int kVectors = 4;     // at once, to hide the latency of long formulas
 
-void combine_stretch(const Combine& step, int64_t token, int64_t first) {
+[[gnu::flatten]] void combine_stretch(const Combine& step, int64_t token, int64_t first) {
   const int64_t size = smaller(kStretch, step.out.columns - first);
-  const int64_t vectors = ceil_div(size, kLanes);
+  const int64_t vectors = round_up(ceil_div(size, kLanes), kVectors);
   Floats sums[kStretch / kLanes];
   for (int64_t i = 0; i < vectors; ++i) sums[i] = Floats{};
 
@@ -28,13 +29,13 @@ void combine_stretch(const Combine& step, int64_t token, int64_t first) {
       weights[count] = step.weights && (identity || step.weight_rows) ? step.weights.at(token, choice) : 1.F;
       rows[count++] = (identity ? Row(step.identity, token) : Row(step.rows, row)).part(first, size);
     }
-    for (int64_t i = 0; i < vectors; ++i) {
-      Floats sum = sums[i];
-      MOESAIC_UNROLL
-      for (int j = 0; j < kRowsAtOnce; ++j) {
-        if (j < count) sum += weights[j] * rows[j].get(i * kLanes);
+    for (int64_t i = 0; i < vectors; i += kVectors) {
+      for (int j = 0; j < count; ++j) {
+        Floats values[kVectors];
+        rows[j].get(i * kLanes, values);
+        MOESAIC_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[i + v] += weights[j] * values[v];
       }
-      sums[i] = sum;
     }
   }
   convert(Row(reinterpret_cast<float*>(sums), size), Row(step.out, token).part(first, size));
@@ -42,27 +43,23 @@ void combine_stretch(const Combine& step, int64_t token, int64_t first) {
 
 }  // namespace
 
-void activate_row(const Activation& activation, bool interleaved, const Row& gates, const Row& ups, const Row& out) {
-  constexpr int kVectors = 4;  // at once, to hide the latency of the long formulas
+[[gnu::flatten]] void activate_row(const Activation& activation, bool interleaved, const Row& gates, const Row& ups,
+                                   const Row& out) {
+  using Wide = Reals<kVectors>;
   for (int64_t first = 0; first < out.size(); first += kVectors * kLanes) {
-    Real gate[kVectors];
-    Real up[kVectors];
-    MOESAIC_UNROLL
-    for (int64_t i = 0; i < kVectors; ++i) {
-      const int64_t column = first + i * kLanes;
-      if (activation.gated && interleaved) {
-        const Floats low = gates.get(2 * column);
-        const Floats high = gates.get(2 * column + kLanes);
-        gate[i] = Real(shuffle<even_lanes>(low, high));
-        up[i] = Real(shuffle<odd_lanes>(low, high));
-      } else {
-        gate[i] = Real(gates.get(column));
-        up[i] = Real(ups.get(column));
-      }
+    Wide gate[1];
+    Wide up[1];
+    if (activation.gated && interleaved) {
+      Floats pairs[2 * kVectors];
+      gates.get(2 * first, pairs);
+      gate[0] = Wide::each([&](int64_t i) { return shuffle<even_lanes>(pairs[2 * i], pairs[2 * i + 1]); });
+      up[0] = Wide::each([&](int64_t i) { return shuffle<odd_lanes>(pairs[2 * i], pairs[2 * i + 1]); });
+    } else {
+      gates.get(first, gate[0].vectors);
+      ups.get(first, up[0].vectors);
     }
     apply_activation(activation, gate, up);
-    MOESAIC_UNROLL
-    for (int64_t i = 0; i < kVectors; ++i) out.set(first + i * kLanes, gate[i].lanes);
+    out.set(first, gate[0].vectors);
   }
 }
 
