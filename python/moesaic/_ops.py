@@ -1,7 +1,8 @@
 """The schema and the outputs of each operator. python/binding/ reads the arguments in this order.
 
 A schema cannot hold structs, so weights, activations and options are spread over several arguments. Outputs are
-allocated before C++ has checked the inputs, so the functions here must put up with any sizes.
+allocated before C++ has checked the inputs, so the functions here must put up with any sizes. They pass a shape as
+`size=`, which PyTorch parses a microsecond sooner than a positional tuple.
 """
 
 from collections.abc import Callable
@@ -64,14 +65,14 @@ def check_count(op: str, name: str, value: int, least: int = 0, most: int = _MOS
 
 
 def _like_first(x: Tensor, *_: Any) -> tuple[Tensor]:
-    return (torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape),)
+    return (torch.empty_like(x) if x.is_contiguous() else x.new_empty(size=x.shape),)
 
 
 def _route_outputs(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
     ids, _, shared, _ = options[-4:]
     check_count("route", "top_k", top_k, least=1, most=_size(logits if ids is None else ids, 1))
     shape = (_size(logits, 0), top_k + check_count("route", "shared", shared, most=_MOST_EXPERTS))
-    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+    return logits.new_empty(size=shape, dtype=torch.float32), logits.new_empty(size=shape, dtype=torch.int32)
 
 
 def _weights_shape(data: Tensor, element: str | None, blocks: list[int] | None) -> tuple[int, int]:
@@ -100,35 +101,35 @@ def _permute_outputs(
     if rows > _MOST_ROWS:
         raise ValueError(f"moesaic.permute: ids and pad_to need {rows} rows, expected at most {_MOST_ROWS}.")
     return (
-        None if x is None else x.new_empty((rows, _size(x, 1))),
+        None if x is None else x.new_empty(size=(rows, _size(x, 1))),
         None if weights is None else weights.new_empty(rows),
-        None if scales is None else scales.new_empty((rows, _size(scales, 1))),
-        ids.new_empty(ids.shape, dtype=torch.int32),
+        None if scales is None else scales.new_empty(size=(rows, _size(scales, 1))),
+        ids.new_empty(size=ids.shape, dtype=torch.int32),
         ids.new_empty(experts, dtype=torch.int32),
         ids.new_empty(experts + 1, dtype=torch.int32),
     )
 
 
 def _unpermute_outputs(rows: Tensor, row_map: Tensor, *_: Any) -> tuple[Tensor]:
-    return (rows.new_empty((_size(row_map, 0), _size(rows, 1))),)
+    return (rows.new_empty(size=(_size(row_map, 0), _size(rows, 1))),)
 
 
 def _grouped_gemm_outputs(a: Tensor, b: Tensor, *options: Any) -> tuple[Tensor]:
-    return (a.new_empty((_size(a, 0), _weights_shape(b, options[3], options[4])[1])),)
+    return (a.new_empty(size=(_size(a, 0), _weights_shape(b, options[3], options[4])[1])),)
 
 
 def _activate_outputs(p: Tensor, name: str, constants: list[float] | None, *_: Any) -> tuple[Tensor]:
     gated = constants[0] if constants else _native.named_activation(name)[1]
-    return (p.new_empty((_size(p, 0), _size(p, 1) // (2 if gated else 1))),)
+    return (p.new_empty(size=(_size(p, 0), _size(p, 1) // (2 if gated else 1))),)
 
 
 def _router_logits_outputs(x: Tensor, router: Tensor, *_: Any) -> tuple[Tensor]:
-    return (x.new_empty((_size(x, 0), _size(router, 0)), dtype=torch.float32),)
+    return (x.new_empty(size=(_size(x, 0), _size(router, 0)), dtype=torch.float32),)
 
 
 def _experts_training_outputs(x: Tensor, weights: Tensor, ids: Tensor, w1: Tensor, *options: Any) -> tuple[Any, ...]:
     recompute = options[-3]
-    return *_like_first(x), None if recompute else x.new_empty((ids.numel(), _weights_shape(w1, *options[3:5])[0]))
+    return *_like_first(x), None if recompute else x.new_empty(size=(ids.numel(), _weights_shape(w1, *options[3:5])[0]))
 
 
 def _gradient(of: Tensor, needed: bool) -> Tensor | None:
@@ -136,8 +137,8 @@ def _gradient(of: Tensor, needed: bool) -> Tensor | None:
     if not needed:
         return None
     if of.ndim == 3 and of.stride(1) == 1 and of.stride(2) != 1:
-        return of.new_empty(of.mT.shape).mT
-    return of.new_empty(of.shape)
+        return of.new_empty(size=of.mT.shape).mT
+    return of.new_empty(size=of.shape)
 
 
 def _gradients_of(*positions: int) -> Callable[..., tuple[Tensor | None, ...]]:
@@ -158,7 +159,7 @@ def _experts_gradients_beside_buffers(
 
 
 def _unpermute_backward_outputs(rows: Tensor, row_map: Tensor, *_: Any) -> tuple[Tensor]:
-    return (rows.new_empty(row_map.shape, dtype=torch.float32),)
+    return (rows.new_empty(size=row_map.shape, dtype=torch.float32),)
 
 
 _ROUTER = "Tensor? router, Tensor? router_bias"

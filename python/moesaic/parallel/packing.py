@@ -65,7 +65,7 @@ def unpack(buffer: Tensor, parts: Parts) -> list[Any]:
 
 
 def _layout_outputs(ids: Tensor, placement: Tensor, ranks: int, capacity: int) -> tuple[Tensor, Tensor]:
-    return ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty(0 if capacity else ranks, dtype=torch.int32)
+    return ids.new_empty(size=ids.shape, dtype=torch.int32), ids.new_empty(0 if capacity else ranks, dtype=torch.int32)
 
 
 layout = Operator("dispatch_layout", "Tensor ids, Tensor placement, int ranks, int capacity", 2, _layout_outputs)
@@ -74,7 +74,7 @@ _pack_rows = Operator(
     "Tensor x, Tensor? scales, Tensor? ids, Tensor? weights, Tensor? placement, Tensor row_map, int capacity, "
     "SymInt rows, int row_bytes",
     1,
-    lambda x, *arguments: (x.new_empty(arguments[-2:], dtype=torch.uint8),),
+    lambda x, *arguments: (x.new_empty(size=arguments[-2:], dtype=torch.uint8),),
 )
 
 
