@@ -168,12 +168,11 @@ def gradients(function, inputs, names=None, d_out=None):
     return dict(zip(names, found, strict=True))
 
 
-def check_gradients(operator, device, inputs, typical=0.0):
+def check_gradients(operator, device, inputs, typical=0.0, roundings=1):
     """Compares each gradient with that of the reference, and returns them."""
     actual = gradients(getattr(moesaic, operator), to(device, inputs))
     exact = gradients(getattr(reference, operator), widened(inputs))
     plain = gradients(plain_pytorch(operator, inputs), inputs)
-    roundings = 3 if inputs.get("activation") == "reglu2" else 1  # relu(gate)^2 * up has three rounded factors
     for name, truth in exact.items():
         size = typical + (truth.square().mean().sqrt().item() if truth.numel() else 0)
         # A token has only a few of these, each of them a long sum that cancels.

@@ -118,4 +118,5 @@ def test_experts(device, inputs):
 
 @given(inputs=layers())
 def test_experts_backward(device, inputs):
-    check_gradients("experts", device, inputs, typical=3)
+    roundings = 3 if inputs["activation"] == "reglu2" else 1  # relu(gate)^2 * up has three rounded factors
+    check_gradients("experts", device, inputs, typical=3, roundings=roundings)
