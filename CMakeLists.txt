@@ -42,6 +42,8 @@ endif()
 message(STATUS "moesaic's CUDA back ends: ${MOESAIC_WITH_CUDA}")
 if(MOESAIC_WITH_CUDA)
   enable_language(CUDA)
+  # nvcc may use an older GCC, whose libstdc++ would be found first and lacks symbols that the other files need.
+  list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES EXCLUDE REGEX "/gcc/")
   find_package(CUDAToolkit REQUIRED)
   add_subdirectory(src/cuda)
 endif()
