@@ -1,6 +1,7 @@
 """How a call reaches C++: directly, or through PyTorch's dispatcher, and on which back end."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,13 @@ from moesaic import _native
 
 _library = torch.library.Library("moesaic", "DEF")
 _backend = ""
+
+# The dispatch keys of ordinary tensors, when no mode or transform is waiting below autograd.
+_PLAIN_KEYS = functools.reduce(
+    lambda keys, name: keys.add(getattr(torch._C.DispatchKey, name)),
+    ("CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect"),
+    torch._C.DispatchKeySet(torch._C.DispatchKey.CPU),
+).raw_repr()
 
 
 class Backend(NamedTuple):
@@ -62,13 +70,15 @@ class Operator:
         self.argument_names = [argument.name for argument in arguments]
         self.tensor_names = [argument.name for argument in arguments if "Tensor" in str(argument.type)]
         _library.impl(name, lambda *args: _as_tensors(self.run(args), args), "CompositeExplicitAutograd")
-        _library.impl(name, self._autograd_kernel, "Autograd")
+        _library.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
         torch.library.register_fake(self.registered, lambda *args: _as_tensors(allocate(*args), args), lib=_library)
 
-    def _autograd_kernel(self, *args: Any) -> Any:
+    def _autograd_kernel(self, keys: torch._C.DispatchKeySet, *args: Any) -> Any:
         if _wants_gradient(args):
             outputs = self.with_gradient(*args)
             return _as_tensors(outputs, args) if isinstance(outputs, tuple) else outputs
+        if keys.raw_repr() & ~_PLAIN_KEYS == 0:  # as in compiled code, where a second dispatch would double the cost
+            return _as_tensors(self.run(args), args)
         with torch._C._AutoDispatchBelowAutograd():
             return self.registered(*args)
 
@@ -114,6 +124,8 @@ def _unpack(outputs: tuple[Any, ...]) -> Any:
 
 
 def _as_tensors(outputs: tuple[Tensor | None, ...], args: tuple[Any, ...]) -> Any:
+    if len(outputs) == 1 and outputs[0] is not None:
+        return outputs[0]
     any_input = next(argument for argument in args if isinstance(argument, Tensor))
     return _unpack(tuple(any_input.new_empty(0) if output is None else output for output in outputs))
 
