@@ -153,6 +153,21 @@ def test_a_token_has_the_same_bits_in_any_batch(device, scheme, tokens, top_k):
 
 @pytest.mark.gpu
 @pytest.mark.best_backend
+@pytest.mark.parametrize("scheme", ["plain", "fp8_block", "fp8", "nvfp4", "int4+zeros"])
+@pytest.mark.parametrize("activation, interleaved", [("swiglu", False), ("swiglu_oai", True), ("relu2", False)])
+def test_every_small_batch_has_the_bits_of_a_large_one(device, scheme, activation, interleaved):
+    """How many rows of the weights a tile has depends on the number of tokens, and so does how these are loaded."""
+    inputs = make_moe(1200, 1312, 736, 16, 1, activation=activation, biases=True) | {"interleaved": interleaved}
+    inputs["logits"][:, 3] += 1.5
+    inputs = to(device, inputs if scheme == "plain" else with_quantized(inputs, scheme))
+    together = moesaic.moe(**inputs)
+    for tokens in (*range(1, 17), 24, 33, 48, 64, 100, 200):
+        alone = moesaic.moe(**inputs | {name: inputs[name][:tokens] for name in ("x", "logits")})
+        assert_same_bits(alone, together[:tokens])
+
+
+@pytest.mark.gpu
+@pytest.mark.best_backend
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantize_on_a_gpu(device, name):
     w = torch.randn(3, 192, 200).bfloat16()

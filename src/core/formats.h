@@ -97,7 +97,7 @@ struct BlockScale {
   [[nodiscard]] MOESAIC_INLINE float apply(float decoded) const { return (decoded - zero) * scale; }
 };
 
-// The scales along one stored row. Finding the row costs divisions, so a kernel keeps this.
+// The scales along one stored row. A kernel keeps this for the whole row.
 struct RowScales {
   const void* scales = nullptr;
   const std::int8_t* zeros = nullptr;  // optional
@@ -118,18 +118,15 @@ struct RowScales {
 
 // Rows, columns and offsets are checked to sum to less than 2^31, so the divisions below are 32-bit.
 
-MOESAIC_INLINE int32_t rows_per_part(const WeightStack& w) { return static_cast<int32_t>(w.data.first.rows) / w.parts; }
-
 MOESAIC_INLINE int32_t part_of(const WeightStack& w, int64_t row) {
-  return w.parts == 1 ? 0 : static_cast<int32_t>(row) / rows_per_part(w);
+  return static_cast<int32_t>(row) / w.by_rows_per_part;
 }
 
 // The row of `scales` and `zeros` that serves a stored row.
 MOESAIC_INLINE int32_t block_row_of(const WeightStack& w, int64_t row) {
   const int32_t part = part_of(w, row);
-  const int32_t row_in_part = static_cast<int32_t>(row) - part * rows_per_part(w);
-  const int32_t blocks_per_part = static_cast<int32_t>(w.scales.first.rows) / w.parts;
-  return part * blocks_per_part + (row_in_part + w.row_offset) / w.block_rows;
+  const int32_t row_in_part = static_cast<int32_t>(row) - part * w.rows_per_part;
+  return part * w.blocks_per_part + (row_in_part + w.row_offset) / w.by_block_rows;
 }
 
 MOESAIC_INLINE int32_t block_column_of(const WeightStack& w, int64_t column) {

@@ -1,6 +1,7 @@
 // The views that kernels take. Their arguments have been checked, so they carry no device.
 #pragma once
 
+#include "core/divisor.h"
 #include "core/scalar.h"
 #include "moesaic/weights.h"
 
@@ -76,6 +77,11 @@ struct WeightStack {
   int32_t block_columns = 1;
   int32_t row_offset = 0;
   int32_t column_offset = 0;
+  // These follow from the above.
+  int32_t rows_per_part = 0;
+  int32_t blocks_per_part = 0;
+  Divisor by_rows_per_part;
+  Divisor by_block_rows;
 };
 
 }  // namespace moesaic

@@ -47,17 +47,14 @@ MOESAIC_INLINE constexpr A round_up(A a, B b) {
   return static_cast<A>(ceil_div(a, b) * b);
 }
 
+// Kernels ask this on their way to a load, so it is a table in one word and not a chain of branches.
 MOESAIC_INLINE constexpr int element_size(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat64:
-    case DType::kInt64: return 8;
-    case DType::kFloat32:
-    case DType::kInt32: return 4;
-    case DType::kBFloat16:
-    case DType::kFloat16:
-    case DType::kInt16: return 2;
-    default: return 1;
-  }
+  constexpr auto entries = [](uint32_t size_log2, auto... dtypes) {
+    return ((size_log2 << 2 * static_cast<int>(dtypes)) | ...);
+  };
+  constexpr uint32_t kTable = entries(3, DType::kFloat64, DType::kInt64) | entries(2, DType::kFloat32, DType::kInt32) |
+                              entries(1, DType::kBFloat16, DType::kFloat16, DType::kInt16);
+  return 1 << (kTable >> 2 * static_cast<int>(dtype) & 3);
 }
 
 MOESAIC_INLINE float quiet_nan() { return bit_cast<float>(0x7fc00000U); }

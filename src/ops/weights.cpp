@@ -60,10 +60,14 @@ WeightStack check_quantized(const Checker& check, const char* name, const Weight
       in_range(".row_offset", weights.row_offset, 0, std::min(weights.block_rows - 1, kMaxExtent - rows));
   stack.column_offset =
       in_range(".column_offset", weights.column_offset, 0, std::min(weights.block_columns - 1, kMaxExtent - columns));
+  stack.rows_per_part = static_cast<int32_t>(rows / stack.parts);
+  stack.blocks_per_part = static_cast<int32_t>(ceil_div(rows / stack.parts + stack.row_offset, stack.block_rows));
+  stack.by_rows_per_part = Divisor(std::max(stack.rows_per_part, 1));
+  stack.by_block_rows = Divisor(stack.block_rows);
 
   // The grid must fit exactly, which catches a wrong block size or number of parts wherever a shape can.
   const Axis experts{"E", weights.data.shape[0]};
-  const Axis row_blocks{"row blocks", stack.parts * ceil_div(rows / stack.parts + stack.row_offset, stack.block_rows)};
+  const Axis row_blocks{"row blocks", int64_t{stack.parts} * stack.blocks_per_part};
   const Axis column_blocks{"column blocks", ceil_div(columns + stack.column_offset, stack.block_columns)};
   stack.scales = check.stack(field(".scales").c_str(), weights.scales, kScales, {experts, row_blocks, column_blocks});
   if (weights.zeros) {

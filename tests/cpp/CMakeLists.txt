@@ -4,7 +4,8 @@ FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googlet
                      FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-add_executable(moesaic_tests arena.cpp interface_test.cpp)
+add_executable(moesaic_tests arena.cpp divisor_test.cpp interface_test.cpp)
+target_include_directories(moesaic_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(moesaic_tests PRIVATE moesaic GTest::gtest_main)
 if(MOESAIC_WITH_CUDA)
   target_compile_definitions(moesaic_tests PRIVATE MOESAIC_WITH_CUDA)

@@ -144,9 +144,9 @@ StoredWeights::Scales StoredWeights::decode_scales(const Block& block) const {
 
   // A run of rows shares a global scale, and either has one row of scales each or shares that too.
   for (int64_t row = all.first, run = 0; row < all.end(); row += run) {
-    const int64_t row_in_part = row % rows_per_part(weights_);
+    const int64_t row_in_part = row % weights_.rows_per_part;
     const int64_t block_row = block_row_of(weights_, row);
-    run = smaller(all.end() - row, rows_per_part(weights_) - row_in_part);
+    run = smaller(all.end() - row, weights_.rows_per_part - row_in_part);
     const bool shared = weights_.block_rows > 1;
     if (shared) run = smaller(run, weights_.block_rows - (row_in_part + weights_.row_offset) % weights_.block_rows);
 

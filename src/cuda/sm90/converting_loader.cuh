@@ -6,12 +6,14 @@
 
 namespace moesaic::cuda::sm90 {
 
-// Like TokenLoader. The loads pass through registers, so the warps take whole stages in turn to hide their latency.
+// Like TokenLoader. The loads pass through registers, so to hide their latency the warps take whole stages in turn,
+// and each reads for as many of its stages at once as its registers hold.
 template <class Element, class Tile, RowForm kForm, int kWarps>
 class ConvertingLoader {
  public:
   static constexpr RowForm kStoredForm = RowForm::kPlain;
   static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kTurnTakers = kWarps;
   static constexpr int kArrivals = 1;
   static constexpr int kBoxRows = 0;
   static_assert(Tile::kTokens <= kWarpSize && Tile::kDepth == kFp8Group);
@@ -19,66 +21,68 @@ class ConvertingLoader {
   using Stage = typename TokenLoader<Tile, kForm>::Stage;
   using Scales = typename TokenLoader<Tile, kForm>::Scales;
 
-  __device__ __forceinline__ ConvertingLoader(const Pass& pass, const Work& work, const int32_t* slots, int thread)
-      : pass_(pass),
-        rows_(work.rows),
-        warp_(thread / kWarpSize),
-        source_(source_row(pass.gemm, slots, work.first_row + min(lane(), rows_ - 1))) {}
+  __device__ __forceinline__ ConvertingLoader(const Pass& pass, const Work& work, const int32_t* slots, int /*thread*/)
+      : pass_(pass), rows_(work.rows), source_(source_row(pass, slots, work.first_row + min(lane(), rows_ - 1))) {}
 
-  template <class Ring>
-  __device__ __forceinline__ void load_all(Stage* stages, Scales* scales, Ring& ring, typename Ring::Cursor& at) const {
-    ring.template take_turns<kWarps>(warp_, pass_.steps, at, [&](int step) {
+  template <class Ring, class Turn>
+  __device__ __forceinline__ void load_all(Stage* stages, Scales* scales, Ring& ring, Turn& at) const {
+    const int steps = pass_.steps;
+    int first = 0;  // of the next two tokens to write
 #pragma unroll 1
-      for (int first = 0; first < rows_; first += 2 * kInFlight) {
-        uint4 vectors[kInFlight];
-        read(step, first, vectors);
-        ring.await_free(at);
-        write(stages[at.slot], scales, at.slot, first, vectors);
+    while (at.step < steps) {
+      uint4 vectors[kInFlight];
+      read(at.step, first, vectors);
+#pragma unroll
+      for (const uint4& vector : vectors) {
+        if (first == 0) ring.await_free(at);
+        write(stages[at.slot], scales, at.slot, first + lane() / kFp8Lanes, vector);
+        first += 2;
+        if (first < rows_) continue;
+        first = 0;
+        ptx::fence_proxy_async(ptx::space_shared);
+        ring.filled_by_warp(at);
+        at.next();
+        if (at.step >= steps) break;
       }
-      ptx::fence_proxy_async(ptx::space_shared);
-    });
+    }
   }
 
  private:
   static constexpr int kInFlight = 8;
 
-  static __device__ __forceinline__ int token_of(int first, int i) { return first + 2 * i + lane() / kFp8Lanes; }
-
+  // Each vector is of two tokens, one in each half of the warp. After a stage's last token comes this warp's next
+  // stage.
   __device__ __forceinline__ void read(int step, int first, uint4 (&vectors)[kInFlight]) const {
-    const Matrix& in = pass_.gemm.in;
-    const int column = step * kFp8Group + lane() % kFp8Lanes * 8;
+    const auto* data = static_cast<const Element*>(pass_.gemm.in.data);
+    const auto row_stride = static_cast<uint32_t>(pass_.gemm.in.row_stride);
+    const auto columns = static_cast<uint32_t>(pass_.gemm.in.columns);
+    uint32_t column = step * kFp8Group + lane() % kFp8Lanes * 8;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      vectors[i] = {};
-      if (first + 2 * i >= rows_) break;
-      const uint32_t source = __shfl_sync(kAllLanes, source_, token_of(first, i));
-      if (column < in.columns) vectors[i] = __ldcg(reinterpret_cast<const uint4*>(in.row<Element>(source) + column));
+    for (uint4& vector : vectors) {
+      const uint32_t source = __shfl_sync(kAllLanes, source_, first + lane() / kFp8Lanes);
+      const auto* address = reinterpret_cast<const uint4*>(data + uint64_t{source} * row_stride + column);
+      vector = column < columns ? __ldcg(address) : uint4{};
+      first = first + 2 < rows_ ? first + 2 : 0;
+      column += first == 0 ? kWarps * kFp8Group : 0;
     }
   }
 
-  __device__ __forceinline__ void write(Stage& stage, Scales* scales, int slot, int first,
-                                        const uint4 (&vectors)[kInFlight]) const {
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + 2 * i >= rows_) break;
-      const int token = token_of(first, i);
-      const auto at = [&](int byte) {
-        return stage.lines[byte / kLineBytes] + token * kLineBytes + (byte % kLineBytes ^ token % 8 * kVectorBytes);
-      };
-      const int piece = lane() % kFp8Lanes;
-      if constexpr (kForm == RowForm::kDealt) {
-        *reinterpret_cast<uint4*>(at(piece * kVectorBytes)) = deal(vectors[i]);
-      } else {
-        const Fp8Vector result = quantise_fp8<Element>(vectors[i]);
-        *reinterpret_cast<uint2*>(at(piece * 8)) = result.codes;
-        if (piece == 0) scales[slot][scale_place(token)] = result.scale;
-      }
+  __device__ __forceinline__ void write(Stage& stage, Scales* scales, int slot, unsigned token, uint4 vector) const {
+    const auto at = [&](unsigned byte) {
+      return stage.lines[byte / kLineBytes] + token * kLineBytes + (byte % kLineBytes ^ token % 8 * kVectorBytes);
+    };
+    const unsigned piece = lane() % kFp8Lanes;
+    if constexpr (kForm == RowForm::kDealt) {
+      *reinterpret_cast<uint4*>(at(piece * kVectorBytes)) = deal(vector);
+    } else {
+      const Fp8Vector result = quantise_fp8<Element>(vector);
+      *reinterpret_cast<uint2*>(at(piece * 8)) = result.codes;
+      if (piece == 0) scales[slot][scale_place(token)] = result.scale;
     }
   }
 
   const Pass& pass_;
   int rows_;
-  int warp_;
   uint32_t source_;  // of the token that has this lane's number
 };
 

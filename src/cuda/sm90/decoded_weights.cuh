@@ -9,28 +9,31 @@
 
 #include "cuda/sm90/converting_loader.cuh"
 #include "cuda/sm90/scale_loader.cuh"
+#include "cuda/sm90/weight_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
 
-template <class ElementType, Format kFormat, class Shape>
+template <class ElementType, Format kCodeFormat, class Shape>
 struct DecodedWeights {
   using Element = ElementType;
   using Tile = Shape;
+  static constexpr Format kFormat = kCodeFormat;
   using Decoder = PairDecoder<kFormat, Element>;
   using Codes = typename Decoder::Codes;
   using Loader = WeightLoader<Tile, Codec<kFormat>::kBits>;
-  using Tokens = LoaderOfForm<Element, Tile, RowForm::kDealt, 4>;
-  using BlockScales = ScaleLoader<Element, Decoder, Tile, Tile::kTokens <= kWarpSize ? 7 : 4>;
+  using Tokens = LoaderOfForm<Element, Tile, RowForm::kDealt, 3>;
+  // No more warps than stages, of which a large tile has room for three if they hold zero points.
+  using BlockScales =
+      ScaleLoader<Element, Decoder, Tile, (Tile::kTokens > kWarpSize && kFormat == Format::kInt4) ? 3 : 4>;
   using Scales = typename BlockScales::Stage;
   static constexpr int kScaleThreads = BlockScales::kThreads;
   static constexpr int kUnits = BlockScales::kUnits;
-
-  static __device__ __forceinline__ void prefetch(const Gemm& /*gemm*/, const Work& /*work*/, int /*thread*/) {}
+  static constexpr float kSumFactor = Decoder::kSumFactor;
 
   class Multiplier {
    public:
-    __device__ __forceinline__ Multiplier(const Gemm& gemm, const Work& work, int /*team*/, int thread)
-        : gemm_(gemm), work_(work), thread_(thread), half_(thread / 2 % 2 * (BlockScales::halves(gemm.weights) - 1)) {}
+    __device__ __forceinline__ Multiplier(const Pass& pass, const Work& /*work*/, int /*team*/, int thread)
+        : thread_(thread), half_(thread / 2 % 2 * (BlockScales::halves(pass.gemm.weights) - 1)) {}
 
     // A piece is one unit of one slab. Each batch of them is decoded while the one before it is being multiplied.
     template <int kWidth, class Callback>
@@ -38,6 +41,7 @@ struct DecodedWeights {
                                              uint64_t tokens, const Scales& scales, int /*step*/,
                                              Callback previous_retired) const {
       constexpr int kPieces = kUnits * Tile::kSlabs;
+      static_assert(kPieces >= 2 * kBatch, "a batch's registers must rest while it is being multiplied");
       Piece pieces[kBatch];
       read(pieces, stage, scales, 0);
 #pragma unroll
@@ -59,10 +63,6 @@ struct DecodedWeights {
         cute::warpgroup_wait<1>();
         if (first == 0) previous_retired();
       }
-    }
-
-    __device__ __forceinline__ void finish(typename Tile::Sums& sums) const {
-      scale_rows<Tile>(sums, gemm_, work_, unhoistable(thread_), Decoder::kSumFactor);
     }
 
    private:
@@ -110,8 +110,6 @@ struct DecodedWeights {
       }
     }
 
-    const Gemm& gemm_;
-    const Work& work_;
     unsigned thread_;
     unsigned half_;  // of a unit, whose scales this thread needs
   };

@@ -1,54 +1,62 @@
 // Turns a tile's sums into rows of the output.
 //
-//   sums + bias --activation in fp32--> round, transpose (stmatrix) --> staging[token][output] --> 16-byte stores
+//   sums * factor + bias --activation in fp32--> round, transpose (stmatrix) --> staging[token][output] --> stores
 //
-// Few warps run this while the tensor cores wait, so it is unrolled and keeps its dependent chains short.
+// Few warps run this, mostly while the tensor cores wait, and instructions that miss their cache cost more than those
+// that run. So the two usual cases, plain sums and SwiGLU, each get an unrolled copy without branches. The copies that
+// have all the options loop over the chunks of tokens instead, which keeps them short.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
 
 #include "core/activation.h"
 #include "cuda/element.cuh"
-#include "cuda/sm90/queue.cuh"
 #include "cuda/sm90/row_forms.cuh"
-#include "cuda/sm90/tile.cuh"
+#include "cuda/sm90/row_terms.cuh"
 
 namespace moesaic::cuda::sm90 {
 
 inline constexpr int kMathBarrier = 1;
+inline constexpr int kFirstCrewBarrier = 2;
 
-// Made by each math thread for each tile. kForm is the one that Pass::converts_output asks for.
-template <class Element, class Tile, RowForm kForm>
+// Made by each math thread for each tile.
+template <class Weights>
 class Epilogue {
  public:
+  using Element = typename Weights::Element;
+  using Tile = typename Weights::Tile;
   using Sums = typename Tile::Sums;
+  using Terms = typename RowTerms<Weights>::Values;
+  static constexpr RowForm kForm = Weights::Tokens::kStoredForm;  // the one that Pass::converts_output asks for
 
-  // Two buffers take turns, so one barrier a chunk is enough. A chunk is 16 tokens of all the tile's rows, or 32 tokens
+  // A crew stores its part of the tile without waiting for the others. It is one team, unless FP8 rows need the largest
+  // of all the tile's outputs.
+  static constexpr int kCrews = kForm == RowForm::kFp8 ? 1 : Tile::kTeams;
+  static constexpr int kThreads = Tile::kMathThreads / kCrews;
+  static constexpr int kRows = Tile::kRows / kCrews;
+
+  // Two buffers take turns, so one barrier a chunk is enough. A chunk is 16 tokens of all the crew's rows, or 32 tokens
   // of half of them.
   struct Staging {
-    uint4 buffers[2][2 * Tile::kRows];
+    uint4 buffers[kCrews][2][2 * kRows];
   };
+
+  static __device__ __forceinline__ void sync_crew(unsigned thread) {
+    sync_threads(kFirstCrewBarrier + (kCrews == 1 ? 0 : thread / kThreads), kThreads);
+  }
 
   __device__ __forceinline__ Epilogue(Staging& staging, const Pass& pass, const Work& work, unsigned thread)
       : staging_(staging), pass_(pass), gemm_(pass.gemm), work_(work), thread_(thread) {}
 
-  // One warp or more ask for a tile's bias as they start to load it, so that it is near by after the multiplies.
-  static __device__ __forceinline__ void prefetch(const Gemm& gemm, const Work& work, unsigned thread) {
-    const Matrix& bias = gemm.bias;
-    if (!bias) return;
-    const int output = max(Tile::output_of(gemm, work.block, thread * 8 % Tile::kRows), 0);
-    const int64_t offset = bias.index(work.expert, output) * element_size(bias.dtype);
-    asm volatile("prefetch.L1 [%0];" ::"l"(static_cast<const char*>(bias.data) + offset));
-  }
-
-  __device__ __forceinline__ void store(Sums& sums) const {
-    if (gemm_.bias) {
-      const auto bias = [&](int output) { return gemm_.bias.at(work_.expert, output); };
-      Tile::update_rows(sums, gemm_, work_.block, thread_, bias,
-                        [](float sum, float term) { return __fadd_rn(sum, term); });
+  __device__ __forceinline__ void store(const Sums& sums, const Terms& terms) const {
+    const bool activated = gemm_.activated;
+    if (!activated || gemm_.preactivations)
+      store_rows<false>(sums, terms, activated ? gemm_.preactivations : gemm_.out);
+    if (pass_.is_swiglu) [[likely]] {
+      store_gated<false>(sums, terms);
+    } else if (activated) [[unlikely]] {
+      gemm_.activation.gated ? store_gated<true>(sums, terms) : store_rows<true>(sums, terms, gemm_.out);
     }
-    if (!gemm_.activated || gemm_.preactivations) store_sums(sums, gemm_.activated ? gemm_.preactivations : gemm_.out);
-    if (gemm_.activated) store_activated(sums);
   }
 
  private:
@@ -57,18 +65,18 @@ class Epilogue {
   template <int kPieces>
   class Writer {
    public:
-    static constexpr int kTokens = 2 * Tile::kRows / kPieces;
+    static constexpr int kTokens = 2 * kRows / kPieces;
 
     // `column` is that of this thread's vector, and may lie outside `out`.
     __device__ __forceinline__ Writer(const Epilogue& epilogue, const Matrix& out, int column)
-        : staging_(epilogue.staging_),
-          piece_(epilogue.thread_ % kPieces),
-          first_token_(epilogue.thread_ / kPieces),
+        : epilogue_(epilogue),
+          column_(column),
+          first_token_(epilogue.thread_ % kThreads / kPieces),
           tokens_left_(epilogue.work_.rows - first_token_),
-          columns_left_(column < 0 ? 0 : static_cast<int>(out.columns) - column),
+          has_column_(static_cast<uint32_t>(column) < static_cast<uint32_t>(out.columns)),
           step_(kStride * out.row_stride),
           next_(out.row<Element>(epilogue.work_.first_row + first_token_) + column) {
-      sync_threads(kMathBarrier, Tile::kMathThreads);  // the writer before this one has been read out
+      sync_crew(epilogue.thread_);  // the writer before this one has been read out
     }
 
     // Each lane names one row of four 8 x 8 blocks, which the warp holds transposed in `values`.
@@ -78,87 +86,139 @@ class Epilogue {
                                     reinterpret_cast<cute::uint128_t&>(at(token, piece)));
     }
 
-    // Calls visit(turn, vector, whether its token exists) for this thread's share of the staged chunk.
-    template <class Visit>
-    __device__ __forceinline__ void read(Visit visit) {
-      sync_threads(kMathBarrier, Tile::kMathThreads);
+    // Writes the staged chunk, in the form of the next pass if it `converts`, and moves on to the next chunk.
+    __device__ __forceinline__ void write(bool converts) {
+      sync_crew(epilogue_.thread_);
       uint4 vectors[kTurns];
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) vectors[turn] = at(first_token_ + turn * kStride, piece_);
+      for (int turn = 0; turn < kTurns; ++turn) {
+        vectors[turn] = at(first_token_ + turn * kStride, epilogue_.thread_ % kPieces);
+      }
+      if (kForm != RowForm::kPlain && converts) [[likely]] {
+        write_converted(vectors);
+      } else {
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) visit(turn, vectors[turn], turn * kStride < tokens_left_);
+        for (int turn = 0; turn < kTurns; ++turn) {
+          if (exists(turn)) __stcg(reinterpret_cast<uint4*>(next_ + turn * step_), vectors[turn]);
+        }
+      }
       buffer_ ^= 1;
-    }
-
-    // Writes the staged chunk, `shift` columns to the right.
-    __device__ __forceinline__ void write(int shift = 0) {
-      read([&](int turn, uint4 vector, bool exists) {
-        if (exists && shift < columns_left_) __stcg(reinterpret_cast<uint4*>(next_ + turn * step_ + shift), vector);
-      });
-    }
-
-    __device__ __forceinline__ void next_chunk() {
       next_ += kTurns * step_;
       tokens_left_ -= kTokens;
     }
 
    private:
-    static constexpr int kStride = Tile::kMathThreads / kPieces;
+    static constexpr int kStride = kThreads / kPieces;
     static constexpr int kTurns = kTokens / kStride;
 
-    __device__ __forceinline__ uint4& at(unsigned token, unsigned piece) const {
-      return staging_.buffers[buffer_][token * kPieces + (piece ^ token % std::min(kPieces, 8))];
+    [[nodiscard]] __device__ __forceinline__ bool exists(int turn) const {
+      return has_column_ && turn * kStride < tokens_left_;
     }
 
-    Staging& staging_;
-    unsigned piece_;
+    __device__ __forceinline__ uint4& at(unsigned token, unsigned piece) const {
+      constexpr int kBanks = std::min(kPieces, 8);
+      auto& buffer = epilogue_.staging_.buffers[kCrews == 1 ? 0 : epilogue_.thread_ / kThreads][buffer_];
+      return buffer[token * kPieces + (piece ^ token * kBanks / 8 % kBanks)];
+    }
+
+    __device__ __forceinline__ void write_converted(const uint4 (&vectors)[kTurns]) const {
+      if constexpr (kForm != RowForm::kPlain) {
+        static_assert(kForm != RowForm::kFp8 || kPieces % kFp8Lanes == 0);
+        const int first_row = epilogue_.work_.first_row + epilogue_.work_.rows - tokens_left_;
+        Converted<Element, kForm> results[kTurns];
+#pragma unroll
+        for (int turn = 0; turn < kTurns; ++turn) results[turn] = {exists(turn) ? vectors[turn] : uint4{}};
+#pragma unroll
+        for (int turn = 0; turn < kTurns; ++turn) {
+          if (!exists(turn)) continue;
+          results[turn].store(epilogue_.gemm_.out, epilogue_.pass_.output_scales, first_row + turn * kStride, column_);
+        }
+      }
+    }
+
+    const Epilogue& epilogue_;
+    int column_;
     unsigned first_token_;
     int tokens_left_;
-    int columns_left_;
+    bool has_column_;
     int64_t step_;
     Element* next_;
     int buffer_ = 0;
   };
 
-  __device__ __forceinline__ void store_sums(const Sums& sums, const Matrix& out) const {
-    constexpr int kPieces = Tile::kRows / 8;
-    Writer<kPieces> writer(*this, out, Tile::output_of(gemm_, work_.block, thread_ % kPieces * 8));
-    const int tokens = work_.rows;
+  // A thread's results for chunk `chunk`, kCount in each slab.
+  template <int kCount>
+  static __device__ __forceinline__ void pick(const Sums& sums, const Terms& terms, int chunk,
+                                              float (&results)[Tile::kSlabs * kCount]) {
+    with_constant<Tile::kTokens / 2 / kCount>(chunk, [&](auto index) {
 #pragma unroll
-    for (int start = 0; start < Tile::kTokens; start += 16) {
-      if (start > 0 && start >= tokens) break;
-#pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        const unsigned piece = Tile::row_of(thread_, slab) / 16U * 2 + thread_ / 8 % 2;
-        writer.stage(thread_ / 16 % 2 * 8 + thread_ % 8, piece, sums[slab] + start / 2);
+      for (int i = 0; i < Tile::kSlabs * kCount; ++i) {
+        const int slab = i / kCount;
+        // Volatile, or all chunks are computed and one is selected.
+        asm volatile("fma.rn.f32 %0, %1, %2, %3;"
+                     : "=f"(results[i])
+                     : "f"(sums[slab][index * kCount + i % kCount]), "f"(terms.factors[slab][i / 2 % 2]),
+                       "f"(terms.addends[slab][i / 2 % 2]));
       }
-      writer.write();
-      writer.next_chunk();
+    });
+  }
+
+  template <int kChunkTokens, bool kLoops, class Visit>
+  __device__ __forceinline__ void each_chunk(Visit visit) const {
+    constexpr int kChunks = Tile::kTokens / kChunkTokens;
+    const int tokens = uniform(work_.rows);
+#pragma unroll(kLoops ? 1 : kChunks)
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      visit(chunk);
+      if ((chunk + 1) * kChunkTokens >= tokens) break;
     }
   }
 
-  // A thread's sums for 32 tokens from `start` on, as pairs of rows one run apart (see TileShape): 8 tokens' worth for
-  // each of its kSlabs pairs.
+  [[nodiscard]] __device__ __forceinline__ unsigned first_row() const {
+    return kCrews == 1 ? 0 : thread_ / kThreads * kRows;
+  }
+
+  // One output for each row of the tile.
+  template <bool kActivates>
+  __device__ __forceinline__ void store_rows(const Sums& sums, const Terms& terms, const Matrix& out) const {
+    constexpr int kPieces = kRows / 8;
+    Writer<kPieces> writer(*this, out, Tile::output_of(pass_, work_.block, first_row() + thread_ % kPieces * 8));
+    const bool converts = kActivates && pass_.converts_output;
+    each_chunk<16, kActivates>([&](int chunk) {
+      float results[Tile::kSlabs * 8];
+      pick<8>(sums, terms, chunk, results);
+      if constexpr (kActivates) apply_to_gate(gemm_.activation, results);
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+        const unsigned piece = Tile::row_of(thread_ % kThreads, slab) / 16U * 2 + thread_ / 8 % 2;
+        writer.stage(thread_ / 16 % 2 * 8 + thread_ % 8, piece, results + 8 * slab);
+      }
+      writer.write(converts);
+    });
+  }
+
+  // A thread's results for 32 tokens, as pairs of rows one run apart (see TileShape): 8 tokens' worth for each of its
+  // kSlabs pairs.
   static constexpr int kPairs = 8 * Tile::kSlabs;
-  static __device__ __forceinline__ void split_runs(const Sums& sums, int start, float (&first)[kPairs],
+  static __device__ __forceinline__ void split_runs(const float (&results)[2 * kPairs], float (&first)[kPairs],
                                                     float (&second)[kPairs]) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const int index = start / 2 + i % 8 / 2 * 4 + i / 8 * 2 + i % 2;
-      first[i] = sums[0][index];
-      second[i] = Tile::kSlabs == 1 ? sums[0][index + 2] : sums[Tile::kSlabs - 1][index];
+      const int index = i % 8 / 2 * 4 + i / 8 * 2 + i % 2;
+      first[i] = results[index];
+      second[i] = results[index + (Tile::kSlabs == 1 ? 2 : 16)];
     }
   }
 
   // Likewise for neighbouring rows, which lie in different lanes. Of a warp's 16 rows in a slab, the lanes that hold
   // row r and r + 8 end up with rows 2r and 2r + 1.
-  __device__ __forceinline__ void split_neighbours(const Sums& sums, int start, float (&first)[kPairs],
+  __device__ __forceinline__ void split_neighbours(const float (&results)[2 * kPairs], float (&first)[kPairs],
                                                    float (&second)[kPairs]) const {
     const unsigned row = thread_ / 4 % 8;
     const unsigned source = (2 * row % 8 + row / 4) * 4 + thread_ % 4;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const float* own = sums[i / 8] + start / 2 + i % 8 / 2 * 4 + i % 2;
+      const float* own = results + i / 2 * 4 + i % 2;
       const float one = __shfl_sync(kAllLanes, row % 2 == 0 ? own[0] : own[2], source);
       const float other = __shfl_sync(kAllLanes, row % 2 == 0 ? own[2] : own[0], source ^ 4);
       first[i] = row < 4 ? one : other;
@@ -166,52 +226,32 @@ class Epilogue {
     }
   }
 
-  // A gated activation makes one value of each pair. An ungated one takes the pairs' two halves in turn.
-  __device__ __forceinline__ void store_activated(const Sums& sums) const {
-    constexpr int kPieces = Tile::kRows / 16;
-    const Activation activation = gemm_.activation;
-    const int place = thread_ % kPieces * 8;
-    const int column = activation.gated ? work_.block * (Tile::kRows / 2) + place
-                                        : work_.block * Tile::kRows + place + place / Tile::kRun * Tile::kRun;
-    Writer<kPieces> writer(*this, gemm_.out, column);
-    const bool interleaved = gemm_.interleaved;
-    const unsigned warp = thread_ / kWarpSize;
+  // One output for each pair of rows.
+  template <bool kHasOptions>
+  __device__ __forceinline__ void store_gated(const Sums& sums, const Terms& terms) const {
+    constexpr int kPieces = kRows / 16;
+    Activation activation = kHasOptions ? gemm_.activation : Activation{};
+    activation.gated = true;
+    const unsigned place = first_row() / 2 + thread_ % kPieces * 8;
+    const int column = work_.block * (pass_.rows / 2) + static_cast<int>(place);
+    Writer<kPieces> writer(*this, gemm_.out, 2 * place < pass_.rows ? column : -1);
+    const bool interleaved = kHasOptions && gemm_.interleaved;
+    const bool converts = pass_.converts_output;
+    const unsigned warp = thread_ % kThreads / kWarpSize;
     const unsigned first_piece = warp / 4 * 4 * Tile::kSlabs + warp % 4 * (interleaved ? 1 : Tile::kSlabs);
-    const int tokens = work_.rows;
-#pragma unroll
-    for (int start = 0; start < Tile::kTokens; start += 32) {
-      if (start > 0 && start >= tokens) break;
+    each_chunk<32, false>([&](int chunk) {
+      float results[2 * kPairs];
       float gate[kPairs];
       float up[kPairs];
-      interleaved ? split_neighbours(sums, start, gate, up) : split_runs(sums, start, gate, up);
-#pragma unroll 1
-      for (int shift = 0;; shift = Tile::kRun) {
-        apply_activation(activation, gate, up);
+      pick<16>(sums, terms, chunk, results);
+      interleaved ? split_neighbours(results, gate, up) : split_runs(results, gate, up);
+      apply_activation(activation, gate, up);
 #pragma unroll
-        for (int pair = 0; pair < Tile::kSlabs; ++pair) {
-          writer.stage(thread_ % kWarpSize, first_piece + pair * (interleaved ? 4 : 1), gate + 8 * pair);
-        }
-        write_activated(writer, start, column, shift);
-        if (activation.gated || shift > 0) break;
-        memcpy(gate, up, sizeof(gate));
+      for (int pair = 0; pair < Tile::kSlabs; ++pair) {
+        writer.stage(thread_ % kWarpSize, first_piece + pair * (interleaved ? 4 : 1), gate + 8 * pair);
       }
-      writer.next_chunk();
-    }
-  }
-
-  template <int kPieces>
-  __device__ __forceinline__ void write_activated(Writer<kPieces>& writer, int start, int column, int shift) const {
-    if constexpr (kForm != RowForm::kPlain) {
-      static_assert(kPieces == kFp8Lanes);
-      if (pass_.converts_output) {
-        return writer.read([&](int turn, uint4 vector, bool exists) {
-          const int token = start + (turn * Tile::kMathThreads + thread_) / kPieces;
-          store_converted<Element, kForm>(vector, gemm_.out, pass_.output_scales, work_.first_row + token,
-                                          column + shift, exists);
-        });
-      }
-    }
-    writer.write(shift);
+      writer.write(converts);
+    });
   }
 
   Staging& staging_;

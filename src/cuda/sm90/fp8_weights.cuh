@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/sm90/converting_loader.cuh"
+#include "cuda/sm90/row_terms.cuh"
 #include "cuda/sm90/weight_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
@@ -15,21 +16,17 @@ struct Fp8Weights {
   using Element = ElementType;
   using Tile = Shape;
   using Loader = WeightLoader<Tile, 8>;
-  using Tokens = LoaderOfForm<Element, Tile, RowForm::kFp8, 7>;
+  using Tokens = LoaderOfForm<Element, Tile, RowForm::kFp8, Tile::kSlabs == 1 ? 7 : 5>;
   using Scales = typename Tokens::Scales;
   static constexpr int kScaleThreads = 0;
+  static constexpr Format kFormat = Format::kFp8;
+  static constexpr float kSumFactor = 1;
   static_assert(Tile::kDepth == kFp8Group);
-
-  static __device__ __forceinline__ void prefetch(const Gemm& gemm, const Work& work, int thread) {
-    const int output = thread < Tile::kRows / 8 ? Tile::output_of(gemm, work.block, thread * 8) : -1;
-    if (output >= 0) prefetch_scales(gemm.weights, row_scales(gemm.weights, work.expert, output));
-    __syncwarp();
-  }
 
   class Multiplier {
    public:
-    __device__ __forceinline__ Multiplier(const Gemm& gemm, const Work& work, int team, int thread)
-        : gemm_(gemm), work_(work), team_(team), thread_(thread) {
+    __device__ __forceinline__ Multiplier(const Pass& pass, const Work& work, int team, int thread)
+        : pass_(pass), work_(work), team_(team), thread_(thread) {
       read_scales(0);
     }
 
@@ -39,8 +36,21 @@ struct Fp8Weights {
                                              Callback previous_retired) {
       constexpr int kSlabBytes = kMmaRows * kLineBytes;
       const uint64_t weights = describe(stage.lines[0] + team_ * Tile::kSlabs * kSlabBytes);
+      // The tokens' scales are read kAhead vectors before their use. The first ones become factors during the
+      // multiplies, and are read before them, since those keep shared memory busy.
+      constexpr int kVectors = kWidth / 16;
+      constexpr int kAhead = std::min(kVectors, 4);
+      const auto* source = reinterpret_cast<const float4*>(token_scales.data()) + thread_ % 4;
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+        float own[kVectors][4];
+        const auto read = [&](int v) {
+          asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                       : "=f"(own[v][0]), "=f"(own[v][1]), "=f"(own[v][2]), "=f"(own[v][3])
+                       : "r"(shared_address(source + 4 * v)));
+        };
+#pragma unroll
+        for (int v = 0; v < kAhead; ++v) read(v);
         fence_sums<kWidth / 2>(partial_);
         cute::warpgroup_arrive();
 #pragma unroll
@@ -50,51 +60,63 @@ struct Fp8Weights {
                                             k > 0);
         }
         cute::warpgroup_commit_batch();
+        if (slab == 0 && step % kWarpSize == 0) widen_scales();
         const float upper = __shfl_sync(kAllLanes, scales_[slab], step % kWarpSize);
         const float lower = Tile::kSlabs == 1 ? __shfl_sync(kAllLanes, scales_[1], step % kWarpSize) : upper;
         if (slab == 0) previous_retired();
-        // The tokens' scales are read kAhead vectors before their use, and the first ones during the multiplies.
-        constexpr int kVectors = kWidth / 16;
-        constexpr int kAhead = std::min(kVectors, 3);
-        const auto* source = reinterpret_cast<const float4*>(token_scales.data()) + thread_ % 4;
-        float4 vectors[kVectors];
+        float factors[kVectors][8];
+        const auto make_factors = [&](int v) {
 #pragma unroll
-        for (int v = 0; v < kAhead; ++v) vectors[v] = source[4 * v];
+          for (int j = 0; j < 8; ++j) {
+            const bool is_upper = j / 2 % 2 == 0;
+            if (Tile::kSlabs == 2 && !is_upper) {
+              factors[v][j] = factors[v][j - 2];
+              continue;
+            }
+            factors[v][j] = own[v][j / 4 * 2 + j % 2] * (is_upper ? upper : lower);
+            if (v < kAhead) cute::warpgroup_fence_operand(factors[v][j]);
+          }
+        };
+#pragma unroll
+        for (int v = 0; v < kAhead; ++v) make_factors(v);
         cute::warpgroup_wait<0>();
         fence_sums<kWidth / 2>(partial_);
 #pragma unroll
         for (int v = 0; v < kVectors; ++v) {
-          if (v + kAhead < kVectors) vectors[v + kAhead] = source[4 * (v + kAhead)];
-          const float own[] = {vectors[v].x, vectors[v].y, vectors[v].z, vectors[v].w};
+          if (v >= kAhead) make_factors(v);
 #pragma unroll
-          for (int j = 0; j < 8; ++j) {
-            const float factor = own[j / 4 * 2 + j % 2] * (j / 2 % 2 == 0 ? upper : lower);
-            sums[slab][8 * v + j] = fmaf(partial_[8 * v + j], factor, sums[slab][8 * v + j]);
-          }
+          for (int j = 0; j < 8; ++j)
+            sums[slab][8 * v + j] = fmaf(partial_[8 * v + j], factors[v][j], sums[slab][8 * v + j]);
+          if (v + kAhead < kVectors) read(v + kAhead);
         }
       }
-      if ((step + 1) % kWarpSize == 0) read_scales(step + 1);
-    }
-
-    __device__ __forceinline__ void finish(typename Tile::Sums& sums) const {
-      scale_rows<Tile>(sums, gemm_, work_, unhoistable(thread_), 1);
+      if ((step + 1) % kWarpSize == 0) [[unlikely]]
+        read_scales(step + 1);
     }
 
    private:
     // A warp's rows in one run share their scales, and each lane keeps those of one of the next 32 stages.
     __device__ __forceinline__ void read_scales(int step) {
-      const WeightStack& weights = gemm_.weights;
+      const WeightStack& weights = pass_.gemm.weights;
       const int block = min(step + lane(), static_cast<int>(weights.scales.first.columns) - 1);
+      const int output = RowTerms<Fp8Weights>::output_of_lane(pass_, work_, unhoistable(thread_));
+      const auto own = reinterpret_cast<uintptr_t>(row_scales(weights, work_.expert, output).scales);
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
-        const int output =
-            max(Tile::output_of(gemm_, work_.block, (Tile::row_of(thread_, 0) & ~15) + run * Tile::kRun), 0);
-        scales_[run] = scales_whole_rows(weights) ? 1.F : row_scales(weights, work_.expert, output).scale(block);
+        const auto* row = reinterpret_cast<const void*>(__shfl_sync(kAllLanes, own, run * 8 * Tile::kSlabs));
+        scales_[run] = __uint_as_float(load_bits(row, weights.scales.first.dtype, block));
       }
-      __syncwarp();
     }
 
-    const Gemm& gemm_;
+    // Left until the first multiplies are under way, since it waits for the loads.
+    __device__ __forceinline__ void widen_scales() {
+      const WeightStack& weights = pass_.gemm.weights;
+      for (float& scale : scales_) {
+        scale = scales_whole_rows(weights) ? 1.F : widened(__float_as_uint(scale), weights.scales.first.dtype);
+      }
+    }
+
+    const Pass& pass_;
     const Work& work_;
     int team_;
     unsigned thread_;

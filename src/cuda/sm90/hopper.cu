@@ -38,7 +38,7 @@ bool fits_policy(const Gemm& step) {
            std::max(w.scales.first.row_stride, w.zeros.first.row_stride) < 1 << 30;
   }
   const int64_t half = step.has_halves() ? w.outputs / 2 : 0;
-  const int64_t part = w.parts > 1 ? rows_per_part(w) : 0;
+  const int64_t part = w.parts > 1 ? w.rows_per_part : 0;
   return w.block_columns == kFp8Group && w.column_offset == 0 && (w.block_rows | w.row_offset | half | part) % 16 == 0;
 }
 
@@ -97,6 +97,17 @@ TileSize choose_tile(Products products, int multiprocessors) {
   return TileSize::kSmall;
 }
 
+// A multiprocessor can load only so fast, so where there are few tiles they are made thinner until all have a share.
+int rows_to_use(const Kernel& kernel, const Gemm& gemm, int multiprocessors) {
+  constexpr int kFewestRows = 32;
+  const int64_t outputs = gemm.weights.outputs;
+  const int64_t groups = std::max(std::min<int64_t>(gemm.out.rows, gemm.experts), gemm.out.rows / kernel.tokens);
+  const int64_t waves = ceil_div(groups * ceil_div(outputs, kernel.rows), multiprocessors);
+  if (waves > 2 || !kernel.has_one_box) return kernel.rows;
+  const int64_t rows = round_up(ceil_div(outputs, waves * multiprocessors / groups), 2 * kernel.run);
+  return std::max(static_cast<int>(rows), kFewestRows);
+}
+
 // Makes a pass read rows of another form that lie at `memory`. FP8 codes are followed by their scales.
 void read_form(Pass& pass, RowForm form, void* memory) {
   const Matrix in = pass.gemm.in;
@@ -138,18 +149,25 @@ void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
   if (kernel.row_form != RowForm::kPlain && rows > 0) use_form(run, job, kernel.row_form);
   if (run.dry() || rows == 0) return;
 
+  const int places = device_facts(run.device()).multiprocessors;
   int64_t most_tiles = 0;
   for (Pass& pass : std::span(job.passes, job.pass_count)) {
     const Gemm& gemm = pass.gemm;
-    pass.blocks = static_cast<int32_t>(ceil_div(gemm.weights.outputs, kernel.rows));
+    pass.rows = pass.converts_output ? kernel.rows : rows_to_use(kernel, gemm, places);
+    pass.blocks = static_cast<int32_t>(ceil_div(gemm.weights.outputs, pass.rows));
     pass.steps = static_cast<int32_t>(ceil_div(gemm.weights.inputs, kernel.depth));
-    const auto map_of = kernel.pairs_runs && gemm.has_halves() ? make_pairing_map : make_map;
-    pass.weight_map = map_of(as_stored(gemm.weights), gemm.experts, kernel.weight_box_rows, kernel.weight_box_bytes);
+    pass.block_stride = gemm.has_halves() ? pass.rows / 2 : pass.rows;
+    pass.pair_stride = gemm.has_halves() ? kernel.run : 2 * kernel.run;
+    pass.run_stride = gemm.has_halves() ? static_cast<int32_t>(gemm.weights.outputs / 2) : kernel.run;
+    pass.is_swiglu = gemm.has_halves() && gemm.activation == Activation{};
+    pass.by_top_k = Divisor(std::max(gemm.top_k, 1));
+    const auto map_of = kernel.has_one_box && gemm.has_halves() ? make_pairing_map : make_map;
+    pass.weight_map = map_of(as_stored(gemm.weights), gemm.experts, kernel.has_one_box ? pass.rows : kMmaRows,
+                             kernel.weight_box_bytes);
     pass.maps_input = kernel.input_box_rows > 0 && gemm.slots == nullptr && !job.is_small && can_map({gemm.in}, 1);
     if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
     most_tiles += most_groups * pass.blocks;
   }
-  const int places = device_facts(run.device()).multiprocessors;
   kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, places)));
 }
 
@@ -170,9 +188,7 @@ const Kernel* Hopper::kernel_for(const Run& run, Products products) const {
   const TileSize size = pinned_ ? *pinned_ : choose_tile(products, device_facts(run.device()).multiprocessors);
   const Gemm& first = **products.begin();
   const Kernel* kernel = &find_kernel(size, first);
-  if (products.size() == 1) return kernel;
-  const bool passes_rows_on = kernel->row_form != RowForm::kFp8 || first.gated();  // only a gated epilogue writes FP8
-  return passes_rows_on && kernel == &find_kernel(size, *products.begin()[1]) ? kernel : nullptr;
+  return products.size() == 1 || kernel == &find_kernel(size, *products.begin()[1]) ? kernel : nullptr;
 }
 
 void Hopper::gemm(Run& run, const Gemm& step) const {

@@ -8,6 +8,8 @@
 
 namespace moesaic::cuda::sm90 {
 
+inline constexpr int kMmaRows = 64;
+
 // How token rows are held for the tensor cores; see row_forms.cuh.
 enum class RowForm : uint8_t { kPlain, kFp8, kDealt };
 
@@ -15,8 +17,15 @@ enum class RowForm : uint8_t { kPlain, kFp8, kDealt };
 struct Pass {
   CUtensorMap weight_map;
   CUtensorMap input_map;  // set only if `maps_input`
+  int32_t rows;           // of the weights in each tile, which may be fewer than it has room for
   int32_t blocks;         // tiles that cover an expert's weights
   int32_t steps;          // stages that cover the inputs
+  // How many outputs apart these are: two tiles, two pairs of a tile's runs (tile.cuh), and the two runs of a pair.
+  int32_t block_stride;
+  int32_t pair_stride;
+  int32_t run_stride;
+  Divisor by_top_k;
+  bool is_swiglu;  // on two halves, and without options
   bool maps_input;
   bool converts_output;  // to the form that the second pass reads
   Gemm gemm;
@@ -47,7 +56,7 @@ struct SmallBatch {
 
 struct Job {
   QueueHead* head;
-  // For each group of rows, how many of its first-pass tiles are stored. The last one counts second-pass tiles.
+  // For each group of rows, how many parts of its first-pass tiles are stored. The last is for the second pass.
   uint32_t* counters;
   int32_t counter_count;
   int32_t pass_count;
@@ -60,11 +69,11 @@ struct Job {
 // A compiled variant of the kernel.
 struct Kernel {
   int rows;    // weight rows in a tile
+  int run;     // see TileShape
   int tokens;  // the most tokens in a tile
   int depth;   // inputs in a stage
-  int weight_box_rows;
   int weight_box_bytes;
-  bool pairs_runs;     // whether weights that have halves need make_pairing_map()
+  bool has_one_box;    // whether a tile's weights come as one box, from make_pairing_map() if they have halves
   int input_box_rows;  // 0 if it always loads row by row
   RowForm row_form;    // of the rows that it reads from memory
   bool takes_small;    // whether it can run a SmallBatch

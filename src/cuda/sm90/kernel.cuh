@@ -29,8 +29,8 @@ inline constexpr int kMostSharedBytes = 227 * 1024;
 //   Element, Tile   the type of the rows, and a TileShape
 //   Loader, Tokens  a WeightLoader, and the class that loads token rows
 //   Scales          what a stage holds besides. Either Tokens fills it, or kScaleThreads threads of BlockScales.
-//   prefetch()      called by the token warps for each tile
-//   Multiplier      made by each math thread for each tile: multiply() for each stage, and then finish()
+//   kFormat         and kSumFactor, by which the finished sums are multiplied
+//   Multiplier      made by each math thread for each tile, with multiply() for each stage
 template <class Weights>
 class Block {
  public:
@@ -38,22 +38,28 @@ class Block {
   using Tile = typename Weights::Tile;
   using Tokens = typename Weights::Tokens;
   static constexpr int kScaleWarps = Weights::kScaleThreads / kWarpSize;
-  static constexpr int kLoadThreads = round_up(kWarpSize + Tokens::kThreads + Weights::kScaleThreads, kWarpgroupSize);
-  static constexpr int kThreads = kLoadThreads + Tile::kMathThreads;
   static constexpr bool kLarge = Tile::kSlabs * Tile::kTokens > 128;
   static constexpr bool kTakesSmall = !kLarge;
+  // Some may have no work but to route a small batch, where each token needs a warp.
+  static constexpr int kLoadThreads =
+      std::max(round_up(kWarpSize + Tokens::kThreads + Weights::kScaleThreads, kWarpgroupSize),
+               kTakesSmall ? 16 * kWarpSize - Tile::kMathThreads : 0);
+  static constexpr int kThreads = kLoadThreads + Tile::kMathThreads;
 
   __device__ __forceinline__ void run(const Job& job) {
     const int warp = uniform(static_cast<int>(threadIdx.x) / kWarpSize);
     if (warp == 1) initialise(job);
     if (warp > 1) touch_parameters(job, warp - 2);
+    if (kTakesSmall && warp == 0 && job.is_small) SmallBatchTables::prefetch(job);
     await_previous_kernel();
     uint32_t ticket = 0;
     if (warp == 0) {
       ticket = open_queue(job);
       clears_ = ticket == 0;
-    } else if constexpr (kTakesSmall) {
-      if (job.is_small) tables_.fill(job.small, warp - 1, kThreads / kWarpSize - 1);
+    }
+    if constexpr (kTakesSmall) {
+      constexpr int kWarps = kThreads / kWarpSize;
+      if (job.is_small) tables_.fill(job.small, (warp + kWarps - 1) % kWarps, kWarps);
     }
     __syncthreads();
 
@@ -64,7 +70,7 @@ class Block {
       } else if (warp <= Tokens::kThreads / kWarpSize) {
         load_tokens(job);
       } else if constexpr (kScaleWarps > 0) {
-        load_scales(job);
+        if (warp <= Tokens::kThreads / kWarpSize + kScaleWarps) load_scales(job);
       }
     } else {
       if constexpr (kLarge) cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
@@ -75,13 +81,15 @@ class Block {
  private:
   static constexpr int kWorkSlots = 6;
   // A large tile's sums need more than an equal share of the registers.
-  static constexpr int kLoadRegisters = Tokens::kStoredForm == RowForm::kPlain ? 72 : 56;
+  static constexpr int kLoadRegisters = kLoadThreads > kWarpgroupSize            ? 48
+                                        : Tokens::kStoredForm == RowForm::kPlain ? 72
+                                                                                 : 56;
   static constexpr int kMathRegisters =
-      (65536 / kThreads / 8 * 8 * kThreads - kLoadThreads * kLoadRegisters) / Tile::kMathThreads;
+      (65536 / kThreads / 8 * 8 * kThreads - kLoadThreads * kLoadRegisters) / Tile::kMathThreads / 8 * 8;
 
   struct NoTables {};
   using Tables = std::conditional_t<kTakesSmall, SmallBatchTables, NoTables>;
-  using Output = Epilogue<Element, Tile, Tokens::kStoredForm>;
+  using Output = Epilogue<Weights>;
   static constexpr int kStageBytes =
       sizeof(typename Weights::Loader::Stage) + sizeof(typename Tokens::Stage) + sizeof(typename Weights::Scales);
   static constexpr int kOtherBytes = sizeof(typename Output::Staging) + sizeof(Tables) + 512;
@@ -181,16 +189,15 @@ class Block {
   }
 
   __device__ __forceinline__ void load_tokens(const Job& job) {
-    typename StageRing::Cursor at;
-    FirstPass<Tokens::kStoredForm != RowForm::kPlain> first_pass;
+    typename StageRing::template Turn<Tokens::kTurnTakers> at(threadIdx.x / kWarpSize - 1);
+    FirstPass<Output::kCrews, Tokens::kStoredForm != RowForm::kPlain> first_pass;
     each_tile([&](const Work& work) {
       const Pass& pass = job.passes[work.pass];
       const int32_t* slots = pass.gemm.slots;
       if constexpr (kTakesSmall) {
         if (job.is_small && work.pass == 0) slots = tables_.slots();
       }
-      Weights::prefetch(pass.gemm, work, threadIdx.x - kWarpSize);
-      Output::prefetch(pass.gemm, work, threadIdx.x - kWarpSize);
+      if (threadIdx.x >= Tokens::kThreads) RowTerms<Weights>::prefetch(pass, work);
       const Tokens tokens(pass, work, slots, threadIdx.x - kWarpSize);
       if (work.pass == 1) first_pass.await(job, work);
       __syncwarp();
@@ -199,25 +206,23 @@ class Block {
       } else {
         tokens.load_all(tokens_, scales_, stage_ring_, at);
       }
+      at.step -= pass.steps;
     });
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
   __device__ __forceinline__ void load_scales(const Job& job) {
-    typename StageRing::Cursor at;
+    typename StageRing::template Turn<kScaleWarps> at(threadIdx.x / kWarpSize);
     each_tile([&](const Work& work) {
-      typename Weights::BlockScales(job.passes[work.pass], work, threadIdx.x - kWarpSize - Tokens::kThreads)
-          .load_all(scales_, stage_ring_, at);
+      const Pass& pass = job.passes[work.pass];
+      typename Weights::BlockScales(pass, work).load_all(scales_, stage_ring_, at);
+      at.step -= pass.steps;
     });
   }
 
-  // Multiplies at the least width that holds `rows` tokens.
   template <int kWidth>
   __device__ __forceinline__ void multiply(typename Tile::Sums& sums, typename Weights::Multiplier& multiplier,
-                                           int rows, int steps, typename StageRing::Cursor& at) {
-    if constexpr (kWidth > Tile::kUnit) {
-      if (rows <= kWidth - Tile::kUnit) return multiply<kWidth - Tile::kUnit>(sums, multiplier, rows, steps, at);
-    }
+                                           int steps, typename StageRing::Cursor& at) {
 #pragma unroll
     for (auto& slab : sums) fence_sums<Tile::kTokens / 2>(slab);
     int held = 0;                 // the oldest stage that this warp has not freed
@@ -225,9 +230,7 @@ class Block {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       stage_ring_.await_full(at);
-      const auto previous_retired = [&] {
-        if (step > 0) stage_ring_.drained(held);
-      };
+      const auto previous_retired = [&] { stage_ring_.drained(held, step > 0); };
       multiplier.template multiply<kWidth>(sums, weights_[at.slot], describe(&tokens_[at.slot]), scales_[at.slot], step,
                                            previous_retired);
       held = at.slot;
@@ -256,15 +259,23 @@ class Block {
     prepare_counters(job, thread);
     const Work& end = each_tile([&](const Work& work) {
       const Pass& pass = job.passes[uniform(work.pass)];
+      at = {uniform(at.slot), static_cast<uint32_t>(uniform(static_cast<int>(at.lap)))};
+      const bool has_rows =
+          team == 0 || Tile::output_of(pass, uniform(work.block), team * Tile::kSlabs * kMmaRows) >= 0;
       typename Tile::Sums sums = {};  // one array for all widths, or ptxas serialises wgmma
-      if (team == 0 || Tile::output_of(pass.gemm, uniform(work.block), team * Tile::kSlabs * kMmaRows) >= 0) {
-        typename Weights::Multiplier multiplier(pass.gemm, work, team, unhoistable(thread));
-        multiply<Tile::kTokens>(sums, multiplier, uniform(work.rows), pass.steps, at);
-        multiplier.finish(sums);
+      const RowTerms<Weights> terms(pass, work, unhoistable(thread));
+      if (has_rows) {
+        typename Weights::Multiplier multiplier(pass, work, team, unhoistable(thread));
+        // The least width that holds the tile's tokens.
+        with_constant<Tile::kTokens / Tile::kUnit>((uniform(work.rows) - 1U) / Tile::kUnit, [&](auto index) {
+          multiply<(index + 1) * Tile::kUnit>(sums, multiplier, pass.steps, at);
+        });
       } else {
         sit_out(pass.steps, at);
       }
-      Output(staging_, pass, work, unhoistable(thread)).store(sums);
+      if (has_rows || Output::kCrews == 1) {
+        Output(staging_, pass, work, unhoistable(thread)).store(sums, terms.values(pass));
+      }
       if (work.pass + 1 < job.pass_count) {
         publish(job.counters + work.group, 1, thread);
       } else {
@@ -274,7 +285,7 @@ class Block {
     if constexpr (kTakesSmall) {
       if (!job.is_small) return;
       if (last_pass_tiles > 0) publish(job.counters + job.counter_count - 1, last_pass_tiles, thread);
-      tables_.template combine<Element>(job, end.group, thread, Tile::kMathThreads);
+      tables_.template combine<Element>(job, Output::kCrews * end.group, thread, Tile::kMathThreads);
     }
   }
 
@@ -286,8 +297,8 @@ class Block {
   }
 
   static __device__ __forceinline__ void publish(uint32_t* counter, uint32_t tiles, int thread) {
-    sync_threads(kMathBarrier, Tile::kMathThreads);
-    if (thread == 0) count_stored(counter, tiles);
+    Output::sync_crew(thread);
+    if (thread % Output::kThreads == 0) count_stored(counter, tiles);
     __syncwarp();
   }
 
@@ -313,9 +324,9 @@ constexpr Kernel kernel_for() {
   using B = Block<Weights>;
   static_assert(sizeof(B) <= kMostSharedBytes);
   return {B::Tile::kRows,
+          B::Tile::kRun,
           B::Tile::kTokens,
           B::Tile::kDepth,
-          Weights::Loader::kBoxRows,
           Weights::Loader::kBoxBytes,
           B::Tile::kSlabs == 1,
           B::Tokens::kBoxRows,

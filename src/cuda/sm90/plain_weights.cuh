@@ -14,12 +14,12 @@ struct PlainWeights {
   using Tokens = TokenLoader<Tile>;
   using Scales = typename Tokens::Scales;
   static constexpr int kScaleThreads = 0;
-
-  static __device__ __forceinline__ void prefetch(const Gemm& /*gemm*/, const Work& /*work*/, int /*thread*/) {}
+  static constexpr Format kFormat = Format::kPlain;
+  static constexpr float kSumFactor = 1;
 
   class Multiplier {
    public:
-    __device__ __forceinline__ Multiplier(const Gemm& /*gemm*/, const Work& /*work*/, int team, int /*thread*/)
+    __device__ __forceinline__ Multiplier(const Pass& /*pass*/, const Work& /*work*/, int team, int /*thread*/)
         : team_(team) {}
 
     template <int kWidth, class Callback>
@@ -42,8 +42,6 @@ struct PlainWeights {
       cute::warpgroup_wait<1>();
       previous_retired();
     }
-
-    __device__ __forceinline__ void finish(typename Tile::Sums& /*sums*/) const {}
 
    private:
     int team_;

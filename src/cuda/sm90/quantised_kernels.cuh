@@ -18,9 +18,9 @@ const Kernel& kernel_of_format(TileSize size) {
       return kernel_for<DecodedWeights<Element, kFormat, Tile>>();
     }
   };
-  // With more widths to decode for, ptxas serialises wgmma.
+  // With more tokens or widths to decode for, ptxas lacks registers and serialises wgmma.
   using Large =
-      std::conditional_t<kFp8, TileShape<2, 2, 128, 128>, TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits, 64>>;
+      std::conditional_t<kFp8, TileShape<2, 2, 128, 128>, TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits, 32>>;
   static constexpr Kernel kKernels[] = {kernel(TileShape<2, 1, 32, 128>{}), kernel(TileShape<2, 2, 32, 128>{}),
                                         kernel(Large{})};
   return kKernels[static_cast<int>(size)];

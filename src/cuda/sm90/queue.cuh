@@ -83,8 +83,9 @@ struct Work {
   bool sole_group;
 };
 
-// What the warps that load a second-pass tile's rows wait for. Each thread keeps its own.
-template <bool kMayBorrow>
+// What the warps that load a second-pass tile's rows wait for. A tile is stored in kParts parts. Each thread keeps its
+// own.
+template <int kParts, bool kMayBorrow>
 class FirstPass {
  public:
   __device__ __forceinline__ void await(const Job& job, const Work& work) {
@@ -93,11 +94,11 @@ class FirstPass {
     group_ = work.group;
     if (kMayBorrow && !finished_ && work.first_row + work.rows > job.passes[1].gemm.out.rows - job.borrowed_rows) {
       for (int group = lane(); group < work.groups; group += kWarpSize)
-        await_stored(job.counters + group, job.passes[0].blocks);
+        await_stored(job.counters + group, kParts * job.passes[0].blocks);
       finished_ = true;
       __syncwarp();
     }
-    await_stored(job.counters + work.group, job.passes[0].blocks);
+    await_stored(job.counters + work.group, kParts * job.passes[0].blocks);
   }
 
  private:

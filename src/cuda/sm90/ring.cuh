@@ -24,6 +24,10 @@ __device__ __forceinline__ unsigned unhoistable(unsigned value) {
   return value;
 }
 
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Waits for `threads` threads of the block. Barrier 0 is __syncthreads().
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -37,10 +41,25 @@ class Ring {
     int slot = 0;
     uint32_t lap = 0;
 
-    __device__ __forceinline__ void advance() {
-      if (++slot < kSlots) return;
-      slot = 0;
+    __device__ __forceinline__ void advance(int slots = 1) {
+      slot += slots;
+      if (slot < kSlots) return;
+      slot -= kSlots;
       lap ^= 1;
+    }
+  };
+
+  // The cursor of one of kWarps warps that fill the slots in turn. With no more warps than slots, none gets two laps
+  // ahead of a slot, which the parity of its barrier could not tell from no laps.
+  template <int kWarps>
+  struct Turn : Cursor {
+    static_assert(kWarps <= kSlots);
+    int step;  // within the current tile
+
+    __device__ __forceinline__ explicit Turn(int warp) : Cursor{warp % kWarps}, step(warp % kWarps) {}
+    __device__ __forceinline__ void next() {
+      step += kWarps;
+      Cursor::advance(kWarps);
     }
   };
 
@@ -70,22 +89,19 @@ class Ring {
     ptx::mbarrier_expect_tx(ptx::sem_relaxed, ptx::scope_cta, ptx::space_shared, &full_[at.slot], bytes);
     return &full_[at.slot];
   }
-  // One arrival for the calling warp.
-  __device__ __forceinline__ void drained(int slot) {
-    if (lane() == 0) ptx::mbarrier_arrive(&free_[slot]);
+  // One arrival for the calling warp, if `now`. A branch between two multiplies could make ptxas serialise them.
+  __device__ __forceinline__ void drained(int slot, bool now = true) {
+    asm volatile(
+        "{ .reg .pred leads; elect.sync _|leads, 0xffffffff; setp.ne.and.b32 leads, %1, 0, leads;"
+        "  @leads mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&free_[slot])),
+        "r"(static_cast<int>(now))
+        : "memory");
   }
 
-  // For kWarps warps that take turns to fill `count` slots: calls fill(index) for those of warp `warp`, and arrives
-  // once. A slot always goes to the same warp, which therefore sees each of its laps.
-  template <int kWarps, class Fill>
-  __device__ __forceinline__ void take_turns(int warp, int count, Cursor& at, Fill fill) {
-#pragma unroll 1
-    for (int index = 0; index < count; ++index, at.advance()) {
-      if (at.slot % kWarps != warp) continue;
-      fill(index);
-      __syncwarp();
-      if (lane() == 0) filled(at);
-    }
+  // One arrival for the calling warp, after its lanes' stores.
+  __device__ __forceinline__ void filled_by_warp(Cursor at) {
+    __syncwarp();
+    if (lane() == 0) filled(at);
   }
 
  private:

@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const Matrix in, cons
   }
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    store_converted<Element, kForm>(vectors[i], out, scales, first_row + i, column, first_row + i < in.rows);
+    const Converted<Element, kForm> converted(vectors[i]);
+    if (first_row + i < in.rows && column < in.columns) converted.store(out, scales, first_row + i, column);
   }
 }
 

@@ -65,21 +65,32 @@ __device__ __forceinline__ uint4 deal(uint4 vector) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-// Each half of a warp stores 128 columns of a row, if that row `exists`. Columns past the row's end count as zero.
+// One vector of a row in another form. Each half of a warp makes those of 128 columns, which are zeros past the row's
+// end.
 template <class Element, RowForm kForm>
-__device__ __forceinline__ void store_converted(uint4 vector, const Matrix& out, const Matrix& scales, int64_t row,
-                                                int column, bool exists) {
-  const bool inside = exists && column < out.columns;
-  if constexpr (kForm == RowForm::kDealt) {
-    const uint4 dealt = deal(vector);
-    if (inside) *reinterpret_cast<uint4*>(out.row<Element>(row) + column) = dealt;
-  } else {
-    const Fp8Vector result = quantise_fp8<Element>(inside ? vector : uint4{});
-    if (!inside) return;
-    *reinterpret_cast<uint2*>(out.row<uint8_t>(row) + column) = result.codes;
-    if (column % kFp8Group == 0) scales.row<float>(row)[column / kFp8Group] = result.scale;
+class Converted {
+ public:
+  Converted() = default;
+  __device__ __forceinline__ Converted(uint4 vector) {
+    if constexpr (kForm == RowForm::kDealt) {
+      result_ = deal(vector);
+    } else {
+      result_ = quantise_fp8<Element>(vector);
+    }
   }
-}
+
+  __device__ __forceinline__ void store(const Matrix& out, const Matrix& scales, int64_t row, unsigned column) const {
+    if constexpr (kForm == RowForm::kDealt) {
+      *reinterpret_cast<uint4*>(out.row<Element>(row) + column) = result_;
+    } else {
+      *reinterpret_cast<uint2*>(out.row<uint8_t>(row) + column) = result_.codes;
+      if (column % kFp8Group == 0) scales.row<float>(row)[column / kFp8Group] = result_.scale;
+    }
+  }
+
+ private:
+  std::conditional_t<kForm == RowForm::kDealt, uint4, Fp8Vector> result_;
+};
 
 // Converts all of `in`, whose rows are whole vectors.
 void convert_rows(const Run& run, RowForm form, const Matrix& in, const Matrix& out, const Matrix& scales);

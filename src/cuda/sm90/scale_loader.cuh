@@ -8,12 +8,12 @@
 
 #include "cuda/sm90/decoders.cuh"
 #include "cuda/sm90/row_forms.cuh"
-#include "cuda/sm90/weight_loader.cuh"
+#include "cuda/sm90/row_terms.cuh"
 
 namespace moesaic::cuda::sm90 {
 
 // Needs contiguous rows of values, one row for each row of weights, and blocks whose width is a power of two, 16 or
-// more. A scale for a whole row is left to scale_rows().
+// more. A scale for a whole row is left to row_terms.cuh.
 template <class Element, class Decoder, class Tile, int kWarps>
 class ScaleLoader {
  public:
@@ -32,37 +32,39 @@ class ScaleLoader {
   }
   static __device__ __forceinline__ unsigned entry_of(unsigned row) { return row / 16 * 8 + row % 8; }
 
-  __device__ __forceinline__ ScaleLoader(const Pass& pass, const Work& work, int thread)
+  __device__ __forceinline__ ScaleLoader(const Pass& pass, const Work& work)
       : pass_(pass),
         weights_(pass.gemm.weights),
         expert_(work.expert),
-        warp_(thread / kWarpSize),
-        first_output_(Tile::first_output(pass.gemm, work.block) + Tile::offset_of(pass.gemm, row_of(lane() / kUnits))) {
-  }
+        first_output_(Tile::first_output(pass, work.block) + Tile::offset_of(pass, row_of(lane() / kUnits))) {}
 
-  template <class Ring>
-  __device__ __forceinline__ void load_all(Stage* stages, Ring& ring, typename Ring::Cursor& at) const {
+  template <class Ring, class Turn>
+  __device__ __forceinline__ void load_all(Stage* stages, Ring& ring, Turn& at) const {
     const int batches = halves(weights_) * kPlanes * kBatches;
-    ring.template take_turns<kWarps>(warp_, pass_.steps, at, [&](int step) {
+    const int steps = pass_.steps;
+#pragma unroll 1
+    for (; at.step < steps; at.next()) {
 #pragma unroll 1
       for (int batch = 0; batch < batches; ++batch) {
         const int half = batch / (kPlanes * kBatches);
         const int plane = batch / kBatches % kPlanes;
         const int first_entry = batch % kBatches * kTurns * kEntriesPerTurn;
         uint32_t words[kTurns];
-        make_words(plane, step * Tile::kDepth + half * kMmaDepth, first_entry, words);
+        make_words(plane, at.step * Tile::kDepth + half * kMmaDepth, first_entry, words);
         ring.await_free(at);
         uint32_t* target = stages[at.slot].planes[plane][half] + first_entry * kUnits + lane();
 #pragma unroll
         for (int turn = 0; turn < kTurns; ++turn) target[turn * kWarpSize] = words[turn];
       }
-    });
+      ring.filled_by_warp(at);
+    }
   }
 
  private:
   static constexpr int kPlanes = std::extent_v<decltype(Stage::planes)>;
   static constexpr int kEntriesPerTurn = kWarpSize / kUnits;
-  static constexpr int kTurns = std::min(8, Tile::kRows / 2 / kEntriesPerTurn);
+  static constexpr int kMostTurns = Tile::kTokens <= kWarpSize ? 16 : 8;  // a large tile leaves fewer registers
+  static constexpr int kTurns = std::min(kMostTurns, Tile::kRows / 2 / kEntriesPerTurn);
   static constexpr int kBatches = Tile::kRows / 2 / (kTurns * kEntriesPerTurn);
   using Words = uint32_t[2 * kTurns];  // one for each row
 
@@ -89,13 +91,15 @@ class ScaleLoader {
     const int size = element_size(matrix.dtype);
     const int block = min(input >> (__ffs(weights_.block_columns) - 1), static_cast<int>(matrix.columns) - 1);
     const char* column = static_cast<const char*>(matrix.data) + (expert_ * values.stride + block) * size;
+    asm("" : "+l"(column));  // or its parts are added to each address
     const auto row_bytes = static_cast<uint32_t>(matrix.row_stride * size);
-    const uint32_t first = first_output_ + Tile::offset_of(pass_.gemm, row_of(first_entry));
+    const auto last = static_cast<uint32_t>(matrix.rows) - 1;
+    const uint32_t first = unhoistable(first_output_) + Tile::offset_of(pass_, row_of(first_entry));
     const auto each_word = [&](auto load) {
 #pragma unroll
       for (int i = 0; i < 2 * kTurns; ++i) {
-        const uint32_t output = first + Tile::offset_of(pass_.gemm, row_of(i / 2 * kEntriesPerTurn) + i % 2 * 8);
-        load(words[i], column + uint64_t{min(output, static_cast<uint32_t>(matrix.rows) - 1)} * row_bytes);
+        const uint32_t output = first + Tile::offset_of(pass_, row_of(i / 2 * kEntriesPerTurn) + i % 2 * 8);
+        load(words[i], column + uint64_t{min(output, last)} * row_bytes);
       }
     };
 #define MOESAIC_LOAD(type) \
@@ -116,7 +120,11 @@ class ScaleLoader {
 #pragma unroll
       for (uint32_t& word : words) word = __float_as_uint(static_cast<int8_t>(word) + Decoder::kRawZero);
     } else if (dtype == DType::kFloat8E8M0) {
-      scales([](uint32_t bits) { return from_e8m0(bits); });
+#pragma unroll
+      for (uint32_t& word : words) {  // from_e8m0() in fewer instructions: 255 becomes infinity, and then NaN
+        const float scale = __uint_as_float(max(word << 23, 1U << 22));
+        word = __float_as_uint(fmaf(scale, Decoder::kScaleFactor, scale * 0));
+      }
     } else if (dtype == DType::kFloat8E4M3) {
       scales([](uint32_t bits) { return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3)); });
     } else if (dtype == DType::kFloat16) {
@@ -129,7 +137,6 @@ class ScaleLoader {
   const Pass& pass_;
   const WeightStack& weights_;
   int expert_;
-  int warp_;
   uint32_t first_output_;  // of this lane's first entry
 };
 

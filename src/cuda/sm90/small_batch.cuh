@@ -10,11 +10,22 @@
 
 namespace moesaic::cuda::sm90 {
 
-inline constexpr int kSortBarrier = 2;
-
 class SmallBatchTables {
  public:
-  // `warps` warps fill the tables. A barrier of the block follows.
+  // One warp starts the routing's input and the tokens on their way to L2. That is safe while an earlier kernel runs.
+  static __device__ __forceinline__ void prefetch(const Job& job) {
+    const auto rows_of = [](const Matrix& matrix) {
+      const int64_t size = element_size(matrix.dtype);
+      const int64_t offset = (blockIdx.x / 2 % 8 * kWarpSize + lane()) * 64;
+      if (matrix.column_stride != 1 || offset >= matrix.columns * size) return;
+      for (int64_t row = blockIdx.x / 16; row < matrix.rows; row += ceil_div(gridDim.x, 16)) {
+        prefetch_to_l2(static_cast<const char*>(matrix.data) + row * matrix.row_stride * size + offset);
+      }
+    };
+    rows_of(blockIdx.x % 2 == 1 ? job.passes[0].gemm.in : job.small.routes ? job.small.route.logits : job.small.ids);
+  }
+
+  // All the block's warps fill the tables. A barrier follows.
   __device__ __forceinline__ void fill(const SmallBatch& batch, int warp, int warps) {
     const int thread = warp * kWarpSize + lane();
     const int threads = warps * kWarpSize;
@@ -37,7 +48,7 @@ class SmallBatchTables {
       }
     }
     if (thread < 4) keys_[slots + thread] = UINT32_MAX;
-    sync_threads(kSortBarrier, threads);
+    __syncthreads();
     for (int slot = thread; slot < slots; slot += threads) place(slot, slots);
   }
 

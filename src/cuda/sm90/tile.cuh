@@ -26,19 +26,17 @@ struct TileShape {
   using Sums = float[kSlabs][kTokens / 2];
 
   // Row `row` of the tile computes output first_output() + offset_of(row). Each bit of `row` adds its own part.
-  static __device__ __forceinline__ int first_output(const Gemm& gemm, int block) {
-    return block * (gemm.has_halves() ? kRows / 2 : kRows);
-  }
-  static __device__ __forceinline__ int offset_of(const Gemm& gemm, unsigned row) {
-    const int half = static_cast<int>(gemm.weights.outputs) / 2;
-    return gemm.has_halves() ? row / (2 * kRun) * kRun + row % kRun + row / kRun % 2 * half : row;
+  static __device__ __forceinline__ int first_output(const Pass& pass, int block) { return block * pass.block_stride; }
+  static __device__ __forceinline__ int offset_of(const Pass& pass, unsigned row) {
+    return row / (2 * kRun) * pass.pair_stride + row / kRun % 2 * pass.run_stride + row % kRun;
   }
 
-  // That output, or -1 past the end of the weights.
-  static __device__ __forceinline__ int output_of(const Gemm& gemm, int block, unsigned row) {
-    const int first = first_output(gemm, block);
-    const int later = first + offset_of(gemm, gemm.has_halves() ? row | kRun : row);  // of a gate and its up
-    return static_cast<unsigned>(later) < gemm.weights.outputs ? first + offset_of(gemm, row) : -1;
+  // That output, or -1 for a row that is not used or is past the end of the weights.
+  static __device__ __forceinline__ int output_of(const Pass& pass, int block, unsigned row) {
+    const uint32_t output = first_output(pass, block) + offset_of(pass, row);
+    const uint32_t to_up = pass.pair_stride == kRun && (row & kRun) == 0 ? pass.run_stride : 0;  // from a gate
+    const bool exists = (row < pass.rows) & (output + to_up < static_cast<uint32_t>(pass.gemm.weights.outputs));
+    return exists ? static_cast<int>(output) : -1;
   }
 
   // The first of the two tile rows, 8 apart, whose sums a math thread holds for one of its slabs.
@@ -46,19 +44,19 @@ struct TileShape {
     const int warp = thread % kWarpgroupSize / kWarpSize;
     return (thread / kWarpgroupSize * kSlabs + slab) * kMmaRows + warp * 16 + thread % kWarpSize / 4;
   }
-
-  // sums = change(sums, term(output)) in a math thread's rows, with one call of `term` for each.
-  template <class Term, class Change>
-  static __device__ __forceinline__ void update_rows(Sums& sums, const Gemm& gemm, int block, int thread, Term term,
-                                                     Change change) {
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const int row = row_of(thread, slab);
-      const float terms[] = {term(max(output_of(gemm, block, row), 0)), term(max(output_of(gemm, block, row + 8), 0))};
-#pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) sums[slab][i] = change(sums[slab][i], terms[i / 2 % 2]);
-    }
-  }
 };
+
+// Calls visit(std::integral_constant<int, index>{}) for an index from kFirst to before kEnd, after few branches.
+template <int kEnd, int kFirst = 0, class Visit>
+__device__ __forceinline__ void with_constant(int index, Visit visit) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  if constexpr (kMiddle == kFirst) {
+    visit(std::integral_constant<int, kFirst>{});
+  } else if (index < kMiddle) {
+    with_constant<kMiddle, kFirst>(index, visit);
+  } else {
+    with_constant<kEnd, kMiddle>(index, visit);
+  }
+}
 
 }  // namespace moesaic::cuda::sm90

@@ -14,8 +14,8 @@
 namespace moesaic::cuda::sm90 {
 
 // The row of gemm.in that a row of the product reads. `slots` stands in for gemm.slots.
-__device__ __forceinline__ uint32_t source_row(const Gemm& gemm, const int32_t* slots, int row) {
-  return slots != nullptr ? static_cast<uint32_t>(slots[row]) / gemm.top_k : row;
+__device__ __forceinline__ uint32_t source_row(const Pass& pass, const int32_t* slots, int row) {
+  return slots != nullptr ? slots[row] / pass.by_top_k : row;
 }
 
 // A stage's scales are ordered so that a math thread's four, of every 16 tokens, are one vector.
@@ -33,8 +33,9 @@ class TokenLoader {
   static constexpr int kElementBytes = kFp8 ? 1 : 2;
   static constexpr int kLines = Tile::kDepth * kElementBytes / kLineBytes;
   static constexpr bool kWide = Tile::kTokens > 32;
-  static constexpr int kThreads = (kWide ? 3 : 1) * kWarpSize;
-  static constexpr int kArrivals = kThreads;
+  static constexpr int kThreads = 3 * kWarpSize;
+  static constexpr int kTurnTakers = kWide ? 1 : kThreads / kWarpSize;  // with few tokens, one warp fills a stage
+  static constexpr int kArrivals = kThreads / kTurnTakers;
   static constexpr int kBoxRows = kWide ? 32 : 0;
 
   struct Stage {
@@ -44,26 +45,26 @@ class TokenLoader {
 
   // `slots` is as in Gemm.
   __device__ __forceinline__ TokenLoader(const Pass& pass, const Work& work, const int32_t* slots, int thread)
-      : pass_(pass), first_row_(work.first_row), rows_(work.rows), thread_(thread) {
+      : pass_(pass), first_row_(work.first_row), rows_(work.rows), thread_(thread % kArrivals) {
     if constexpr (kFp8) {
 #pragma unroll
       for (int turn = 0; turn < kScaleTurns; ++turn) {
-        scale_sources_[turn] = source_row(pass.gemm, slots, first_row_ + min(turn * kThreads + thread, rows_ - 1));
+        scale_sources_[turn] = source_row(pass, slots, first_row_ + min(turn * kThreads + thread, rows_ - 1));
       }
     }
     if (kWide && pass.maps_input) return;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const int row = first_row_ + min(turn * kRowsPerTurn + thread / kPieces, rows_ - 1);
+      const int row = first_row_ + min(turn * kRowsPerTurn + thread_ / kPieces, rows_ - 1);
       sources_[turn] = slots != nullptr ? slots[row] : row;
     }
     if (slots == nullptr) return;
 #pragma unroll
-    for (uint32_t& source : sources_) source /= static_cast<uint32_t>(pass.gemm.top_k);
+    for (uint32_t& source : sources_) source = static_cast<int32_t>(source) / pass.by_top_k;
   }
 
-  template <class Ring>
-  __device__ __forceinline__ void load_all(Stage* stages, Scales* scales, Ring& ring, typename Ring::Cursor& at) const {
+  template <class Ring, class Turn>
+  __device__ __forceinline__ void load_all(Stage* stages, Scales* scales, Ring& ring, Turn& at) const {
     if (kWide && pass_.maps_input) {
       ptx::fence_proxy_async(ptx::space_global);  // other blocks wrote these rows with plain stores
       each_step(scales, ring, at, [&](int input) { load_boxes(stages[at.slot], input, ring, at); });
@@ -75,19 +76,19 @@ class TokenLoader {
 
  private:
   static constexpr int kPieces = kLineBytes / kVectorBytes;
-  static constexpr int kRowsPerTurn = kThreads / kPieces;
+  static constexpr int kRowsPerTurn = kArrivals / kPieces;
   static constexpr int kTurns = ceil_div(Tile::kTokens, kRowsPerTurn);
   static constexpr int kScaleTurns = ceil_div(Tile::kTokens, kThreads);
   static constexpr int kLineInputs = kLineBytes / kElementBytes;
 
-  template <class Ring, class Load>
-  __device__ __forceinline__ void each_step(Scales* scales, Ring& ring, typename Ring::Cursor& at, Load load) const {
+  template <class Ring, class Turn, class Load>
+  __device__ __forceinline__ void each_step(Scales* scales, Ring& ring, Turn& at, Load load) const {
     const int steps = pass_.steps;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, at.advance()) {
+    for (; at.step < steps; at.next()) {
       ring.await_free(at);
-      load(step * Tile::kDepth);
-      if constexpr (kFp8) copy_scales(scales[at.slot], step);
+      load(at.step * Tile::kDepth);
+      if constexpr (kFp8) copy_scales(scales[at.slot], at.step);
       ring.filled_by_copies(at);
     }
   }
@@ -153,7 +154,7 @@ class TokenLoader {
   const Pass& pass_;
   int first_row_;
   int rows_;
-  int thread_;
+  int thread_;  // among those that share a stage
   uint32_t sources_[kTurns];
   uint32_t scale_sources_[kScaleTurns];
 };

@@ -3,37 +3,10 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "core/formats.h"
 #include "cuda/sm90/queue.cuh"
 #include "cuda/sm90/tile.cuh"
 
 namespace moesaic::cuda::sm90 {
-
-__device__ __forceinline__ bool scales_whole_rows(const WeightStack& weights) {
-  return weights.scales.first.columns == 1;
-}
-
-// Applies what scales a whole row, and `unit`, to a math thread's finished sums.
-template <class Tile>
-__device__ __forceinline__ void scale_rows(typename Tile::Sums& sums, const Gemm& gemm, const Work& work, int thread,
-                                           float unit) {
-  const WeightStack& weights = gemm.weights;
-  if (unit == 1 && !scales_whole_rows(weights) && !weights.global_scales) return;
-  const auto factor = [&](int output) {
-    const float scale = scales_whole_rows(weights) ? row_scales(weights, work.expert, output).scale(0) : 1.F;
-    return scale * global_scale_of(weights, work.expert, output) * unit;
-  };
-  Tile::update_rows(sums, gemm, work.block, thread, factor, [](float sum, float by) { return __fmul_rn(sum, by); });
-}
-
-// Starts a row's scales, which are contiguous, on their way to L2.
-__device__ __forceinline__ void prefetch_scales(const WeightStack& weights, const RowScales& row) {
-  const int bytes = static_cast<int>(weights.scales.first.columns) * element_size(row.dtype);
-#pragma unroll 1
-  for (int byte = 0; byte < bytes + 63; byte += 64) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(row.scales) + min(byte, bytes - 1)));
-  }
-}
 
 // For the one thread that loads a tile of kBits-bit weights. kMajor is Major::K if an output's weights are contiguous,
 // and Major::MN for transposed weights.
@@ -53,12 +26,12 @@ class WeightLoader {
   __device__ __forceinline__ WeightLoader(const Pass& pass, const Work& work)
       : map_(&pass.weight_map),
         expert_(work.expert),
-        pairs_runs_(Tile::kSlabs == 1 && pass.gemm.has_halves()),
+        pairs_runs_(Tile::kSlabs == 1 && pass.pair_stride == Tile::kRun),
         hint_(static_cast<uint64_t>(work.sole_group ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL)) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      outputs_[box] = Tile::output_of(pass.gemm, work.block, box * kBoxRows);
-      if (outputs_[box] >= 0) bytes_ += kLines * kBoxRows * kBoxBytes;
+      outputs_[box] = Tile::output_of(pass, work.block, box * kBoxRows);
+      if (outputs_[box] >= 0) bytes_ += kLines * (kBoxes == 1 ? pass.rows : kBoxRows) * kBoxBytes;
     }
   }
 

@@ -5,13 +5,13 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "cuda/sm90/job.h"
 #include "cuda/sm90/ring.cuh"
 
 namespace moesaic::cuda::sm90 {
 
 using Major = cute::SM90::GMMA::Major;
 
-inline constexpr int kMmaRows = 64;
 inline constexpr int kMmaDepth = 16;
 inline constexpr int kLineBytes = 128;  // one row of the swizzle
 inline constexpr int kLineSize = 64;    // in 16-bit elements

@@ -1,0 +1,119 @@
+// What applies to a whole row of a tile: the bias, a scale that spans the row, and the global scale.
+#pragma once
+
+#include "core/formats.h"
+#include "cuda/sm90/queue.cuh"
+#include "cuda/sm90/tile.cuh"
+
+namespace moesaic::cuda::sm90 {
+
+__device__ __forceinline__ bool scales_whole_rows(const WeightStack& weights) {
+  return weights.scales.first.columns == 1;
+}
+
+__device__ __forceinline__ const char* address_of(const void* data, DType dtype, int64_t index) {
+  return static_cast<const char*>(data) + index * element_size(dtype);
+}
+
+// Starts to load a float of any dtype, without waiting for it. widened() finishes the job.
+__device__ __forceinline__ uint32_t load_bits(const void* data, DType dtype, int64_t index) {
+  uint32_t bits = 0;
+  asm volatile(
+      "{ .reg .pred one, two, four; setp.eq.s32 one, %2, 1; setp.eq.s32 two, %2, 2; setp.eq.s32 four, %2, 4;"
+      "  @one ld.global.u8 %0, [%1]; @two ld.global.u16 %0, [%1]; @four ld.global.u32 %0, [%1]; }"
+      : "+r"(bits)
+      : "l"(address_of(data, dtype, index)), "r"(element_size(dtype)));
+  return bits;
+}
+
+__device__ __forceinline__ float widened(uint32_t bits, DType dtype) {
+  if (dtype == DType::kFloat32 || dtype == DType::kBFloat16) {
+    return __uint_as_float(dtype == DType::kFloat32 ? bits : bits << 16);
+  }
+  return dtype == DType::kFloat16 ? from_fp16(bits) : dtype == DType::kFloat8E8M0 ? from_e8m0(bits) : from_e4m3(bits);
+}
+
+// Made by each math thread before a tile's multiplies, during which the loads arrive. A lane loads for one row.
+template <class Weights>
+class RowTerms {
+ public:
+  using Tile = typename Weights::Tile;
+
+  // Of a thread's two rows in each slab. A result is sum * factor + addend.
+  struct Values {
+    float factors[Tile::kSlabs][2];
+    float addends[Tile::kSlabs][2];
+  };
+
+  // The row of a warp's lane: the 16 of its first slab, and then those of its last.
+  static __device__ __forceinline__ int output_of_lane(const Pass& pass, const Work& work, unsigned thread) {
+    const int row = (Tile::row_of(thread, thread / 16 % Tile::kSlabs) & ~15) + thread % 16;
+    return max(Tile::output_of(pass, work.block, row), 0);
+  }
+
+  __device__ __forceinline__ RowTerms(const Pass& pass, const Work& work, unsigned thread) {
+    const Matrix& bias = pass.gemm.bias;
+    const WeightStack& weights = pass.gemm.weights;
+    if (!exist(pass)) return;
+    const int output = output_of_lane(pass, work, thread);
+    if (bias) bias_ = load_bits(bias.data, bias.dtype, bias.index(work.expert, output));
+    if constexpr (kQuantised) {
+      const RowScales row = row_scales(weights, work.expert, output);
+      if (scales_whole_rows(weights)) scale_ = load_bits(row.scales, row.dtype, 0);
+      global_ = row.global;
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Values values(const Pass& pass) const {
+    Values values;
+    const auto fill = [&](auto value_of_lane) {
+#pragma unroll
+      for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
+        const float2 pair = value_of_lane(i * 8 + lane() / 4);
+        values.factors[i / 2][i % 2] = pair.x;
+        values.addends[i / 2][i % 2] = pair.y;
+      }
+    };
+    fill([](int /*source*/) { return float2{Weights::kSumFactor, -0.F}; });
+    if (!exist(pass)) return values;
+
+    const WeightStack& weights = pass.gemm.weights;
+    const float addend = pass.gemm.bias ? widened(bias_, pass.gemm.bias.dtype) : -0.F;
+    const float scale = kQuantised && scales_whole_rows(weights) ? widened(scale_, weights.scales.first.dtype) : 1.F;
+    const float factor = scale * global_ * Weights::kSumFactor;
+    fill([&](int source) {
+      return float2{kQuantised ? __shfl_sync(kAllLanes, factor, source) : factor,
+                    __shfl_sync(kAllLanes, addend, source)};
+    });
+    return values;
+  }
+
+  // One warp starts what the math threads will load on its way to L2, as it begins on the tile's token rows.
+  static __device__ __forceinline__ void prefetch(const Pass& pass, const Work& work) {
+    const Matrix& bias = pass.gemm.bias;
+    const WeightStack& weights = pass.gemm.weights;
+    const bool reads_scales = kQuantised && (Weights::kFormat == Format::kFp8 || scales_whole_rows(weights));
+    if (!bias && !reads_scales) return;
+    const int output = max(Tile::output_of(pass, work.block, lane() * 8), 0);
+    if (bias) prefetch_to_l2(address_of(bias.data, bias.dtype, bias.index(work.expert, output)));
+    if (!reads_scales) return;
+    const auto* scales = static_cast<const char*>(row_scales(weights, work.expert, output).scales);
+    const int bytes = static_cast<int>(weights.scales.first.columns) * element_size(weights.scales.first.dtype);
+#pragma unroll 1
+    for (int byte = 0; byte < bytes + 63; byte += 64) prefetch_to_l2(scales + min(byte, bytes - 1));
+  }
+
+ private:
+  static constexpr bool kQuantised = Weights::kFormat != Format::kPlain;
+
+  static __device__ __forceinline__ bool exist(const Pass& pass) {
+    const WeightStack& weights = pass.gemm.weights;
+    return pass.gemm.bias || (kQuantised && (scales_whole_rows(weights) || weights.global_scales));
+  }
+
+  uint32_t bias_ = 0;
+  uint32_t scale_ = 0;
+  float global_ = 1;
+};
+
+}  // namespace moesaic::cuda::sm90
