@@ -14,7 +14,7 @@ class ConvertingLoader {
   static constexpr RowForm kStoredForm = RowForm::kPlain;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kTurnTakers = kWarps;
-  static constexpr int kArrivals = 1;
+  static constexpr int kArrivals = kArrivalsOfWarp;
   static constexpr int kBoxRows = 0;
   static_assert(Tile::kTokens <= kWarpSize && Tile::kDepth == kFp8Group);
 
@@ -85,11 +85,5 @@ class ConvertingLoader {
   int rows_;
   uint32_t source_;  // of the token that has this lane's number
 };
-
-// The loader for weights that need their rows in another form.
-template <class Element, class Tile, RowForm kForm, int kConvertingWarps>
-using LoaderOfForm =
-    std::conditional_t<Tile::kTokens <= kWarpSize, ConvertingLoader<Element, Tile, kForm, kConvertingWarps>,
-                       TokenLoader<Tile, kForm>>;
 
 }  // namespace moesaic::cuda::sm90

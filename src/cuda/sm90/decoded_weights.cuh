@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cuda/sm90/converting_loader.cuh"
+#include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/scale_loader.cuh"
 #include "cuda/sm90/weight_loader.cuh"
 
@@ -21,11 +22,13 @@ struct DecodedWeights {
   using Decoder = PairDecoder<kFormat, Element>;
   using Codes = typename Decoder::Codes;
   using Loader = WeightLoader<Tile, Codec<kFormat>::kBits>;
-  using Tokens = LoaderOfForm<Element, Tile, RowForm::kDealt, 3>;
+  using Tokens = std::conditional_t<Tile::kTokens <= kWarpSize, ConvertingLoader<Element, Tile, RowForm::kDealt, 3>,
+                                    TokenLoader<Tile, RowForm::kDealt>>;
   // No more warps than stages, of which a large tile has room for three if they hold zero points.
   using BlockScales =
       ScaleLoader<Element, Decoder, Tile, (Tile::kTokens > kWarpSize && kFormat == Format::kInt4) ? 3 : 4>;
   using Scales = typename BlockScales::Stage;
+  using Output = Epilogue<DecodedWeights>;
   static constexpr int kScaleThreads = BlockScales::kThreads;
   static constexpr int kUnits = BlockScales::kUnits;
   static constexpr float kSumFactor = Decoder::kSumFactor;
@@ -73,7 +76,7 @@ struct DecodedWeights {
       Pair<Element> zeros;
     };
 
-    static constexpr int kBatch = 2 / Tile::kSlabs;  // any more, and ptxas lacks the registers
+    static constexpr int kBatch = Tile::kTokens <= kWarpSize ? 2 : 1;  // any more, and ptxas lacks the registers
     static __device__ constexpr int unit_of(int piece) { return piece / Tile::kSlabs; }
     static __device__ constexpr int slab_of(int piece) { return piece % Tile::kSlabs; }
 

@@ -16,39 +16,43 @@
 
 namespace moesaic::cuda::sm90 {
 
-inline constexpr int kMathBarrier = 1;
-inline constexpr int kFirstCrewBarrier = 2;
-
-// Made by each math thread for each tile.
+// Made by each math thread for each tile. A team stores its rows without waiting for the other.
 template <class Weights>
 class Epilogue {
  public:
   using Element = typename Weights::Element;
   using Tile = typename Weights::Tile;
   using Sums = typename Tile::Sums;
-  using Terms = typename RowTerms<Weights>::Values;
-  static constexpr RowForm kForm = Weights::Tokens::kStoredForm;  // the one that Pass::converts_output asks for
+  static constexpr int kRows = Tile::kSlabs * kMmaRows;  // of a team
 
-  // A crew stores its part of the tile without waiting for the others. It is one team, unless FP8 rows need the largest
-  // of all the tile's outputs.
-  static constexpr int kCrews = kForm == RowForm::kFp8 ? 1 : Tile::kTeams;
-  static constexpr int kThreads = Tile::kMathThreads / kCrews;
-  static constexpr int kRows = Tile::kRows / kCrews;
-
-  // Two buffers take turns, so one barrier a chunk is enough. A chunk is 16 tokens of all the crew's rows, or 32 tokens
+  // Two buffers take turns, so one barrier a chunk is enough. A chunk is 16 tokens of all the team's rows, or 32 tokens
   // of half of them.
   struct Staging {
-    uint4 buffers[kCrews][2][2 * kRows];
+    uint4 buffers[Tile::kTeams][2][2 * kRows];
   };
 
-  static __device__ __forceinline__ void sync_crew(unsigned thread) {
-    sync_threads(kFirstCrewBarrier + (kCrews == 1 ? 0 : thread / kThreads), kThreads);
+  // Which part of a tile a team multiplies: its own rows, if they exist, by this many units of tokens.
+  static constexpr int kUnit = Tile::kUnit;
+  static constexpr int kMostUnits = Tile::kTokens / kUnit;
+  static __device__ __forceinline__ int units_of(const Pass& pass, const Work& work, int team) {
+    const bool has_rows = team == 0 || Tile::output_of(pass, work.block, team * kRows) >= 0;
+    return has_rows ? ceil_div<unsigned>(work.rows, kUnit) : 0;
   }
 
   __device__ __forceinline__ Epilogue(Staging& staging, const Pass& pass, const Work& work, unsigned thread)
       : staging_(staging), pass_(pass), gemm_(pass.gemm), work_(work), thread_(thread) {}
 
-  __device__ __forceinline__ void store(const Sums& sums, const Terms& terms) const {
+  __device__ __forceinline__ void store(const Sums& sums, const RowTerms<Weights>& row_terms, bool has_sums) const {
+    if (!has_sums) return;
+    Terms terms = {};
+    if (row_terms.exist(pass_)) {
+      const auto own = row_terms.of_lane(pass_);
+#pragma unroll
+      for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
+        const int source = i * 8 + lane() / 4;
+        terms[i] = {__shfl_sync(kAllLanes, own.factor, source), __shfl_sync(kAllLanes, own.addend, source)};
+      }
+    }
     const bool activated = gemm_.activated;
     if (!activated || gemm_.preactivations)
       store_rows<false>(sums, terms, activated ? gemm_.preactivations : gemm_.out);
@@ -60,6 +64,10 @@ class Epilogue {
   }
 
  private:
+  using Terms = typename RowTerms<Weights>::Terms[2 * Tile::kSlabs];  // of a thread's two rows in each slab
+  static constexpr bool kMayDeal = Weights::Tokens::kStoredForm == RowForm::kDealt;
+  static_assert(Weights::Tokens::kStoredForm != RowForm::kFp8, "the scale of an FP8 row spans both teams' outputs");
+
   // Carries chunks of kPieces vectors a token from staging to a matrix. A thread has the same vector of every token
   // that it takes.
   template <int kPieces>
@@ -70,13 +78,12 @@ class Epilogue {
     // `column` is that of this thread's vector, and may lie outside `out`.
     __device__ __forceinline__ Writer(const Epilogue& epilogue, const Matrix& out, int column)
         : epilogue_(epilogue),
-          column_(column),
-          first_token_(epilogue.thread_ % kThreads / kPieces),
+          first_token_(epilogue.thread_ % kWarpgroupSize / kPieces),
           tokens_left_(epilogue.work_.rows - first_token_),
           has_column_(static_cast<uint32_t>(column) < static_cast<uint32_t>(out.columns)),
           step_(kStride * out.row_stride),
           next_(out.row<Element>(epilogue.work_.first_row + first_token_) + column) {
-      sync_crew(epilogue.thread_);  // the writer before this one has been read out
+      sync_team(epilogue.thread_);  // the writer before this one has been read out
     }
 
     // Each lane names one row of four 8 x 8 blocks, which the warp holds transposed in `values`.
@@ -86,21 +93,21 @@ class Epilogue {
                                     reinterpret_cast<cute::uint128_t&>(at(token, piece)));
     }
 
-    // Writes the staged chunk, in the form of the next pass if it `converts`, and moves on to the next chunk.
-    __device__ __forceinline__ void write(bool converts) {
-      sync_crew(epilogue_.thread_);
+    // Writes the staged chunk, dealt for the next pass if it `deals`, and moves on to the next chunk.
+    __device__ __forceinline__ void write(bool deals) {
+      sync_team(epilogue_.thread_);
       uint4 vectors[kTurns];
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
         vectors[turn] = at(first_token_ + turn * kStride, epilogue_.thread_ % kPieces);
       }
-      if (kForm != RowForm::kPlain && converts) [[likely]] {
-        write_converted(vectors);
-      } else {
+      if (kMayDeal && deals) {
+        for (uint4& vector : vectors) vector = deal(vector);
+      }
 #pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
-          if (exists(turn)) __stcg(reinterpret_cast<uint4*>(next_ + turn * step_), vectors[turn]);
-        }
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (has_column_ && turn * kStride < tokens_left_)
+          __stcg(reinterpret_cast<uint4*>(next_ + turn * step_), vectors[turn]);
       }
       buffer_ ^= 1;
       next_ += kTurns * step_;
@@ -108,36 +115,16 @@ class Epilogue {
     }
 
    private:
-    static constexpr int kStride = kThreads / kPieces;
+    static constexpr int kStride = kWarpgroupSize / kPieces;
     static constexpr int kTurns = kTokens / kStride;
-
-    [[nodiscard]] __device__ __forceinline__ bool exists(int turn) const {
-      return has_column_ && turn * kStride < tokens_left_;
-    }
 
     __device__ __forceinline__ uint4& at(unsigned token, unsigned piece) const {
       constexpr int kBanks = std::min(kPieces, 8);
-      auto& buffer = epilogue_.staging_.buffers[kCrews == 1 ? 0 : epilogue_.thread_ / kThreads][buffer_];
+      auto& buffer = epilogue_.staging_.buffers[epilogue_.thread_ / kWarpgroupSize][buffer_];
       return buffer[token * kPieces + (piece ^ token * kBanks / 8 % kBanks)];
     }
 
-    __device__ __forceinline__ void write_converted(const uint4 (&vectors)[kTurns]) const {
-      if constexpr (kForm != RowForm::kPlain) {
-        static_assert(kForm != RowForm::kFp8 || kPieces % kFp8Lanes == 0);
-        const int first_row = epilogue_.work_.first_row + epilogue_.work_.rows - tokens_left_;
-        Converted<Element, kForm> results[kTurns];
-#pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) results[turn] = {exists(turn) ? vectors[turn] : uint4{}};
-#pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
-          if (!exists(turn)) continue;
-          results[turn].store(epilogue_.gemm_.out, epilogue_.pass_.output_scales, first_row + turn * kStride, column_);
-        }
-      }
-    }
-
     const Epilogue& epilogue_;
-    int column_;
     unsigned first_token_;
     int tokens_left_;
     bool has_column_;
@@ -157,8 +144,8 @@ class Epilogue {
         // Volatile, or all chunks are computed and one is selected.
         asm volatile("fma.rn.f32 %0, %1, %2, %3;"
                      : "=f"(results[i])
-                     : "f"(sums[slab][index * kCount + i % kCount]), "f"(terms.factors[slab][i / 2 % 2]),
-                       "f"(terms.addends[slab][i / 2 % 2]));
+                     : "f"(sums[slab][index * kCount + i % kCount]), "f"(terms[2 * slab + i / 2 % 2].factor),
+                       "f"(terms[2 * slab + i / 2 % 2].addend));
       }
     });
   }
@@ -174,26 +161,24 @@ class Epilogue {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ unsigned first_row() const {
-    return kCrews == 1 ? 0 : thread_ / kThreads * kRows;
-  }
+  [[nodiscard]] __device__ __forceinline__ unsigned first_row() const { return thread_ / kWarpgroupSize * kRows; }
 
   // One output for each row of the tile.
   template <bool kActivates>
   __device__ __forceinline__ void store_rows(const Sums& sums, const Terms& terms, const Matrix& out) const {
     constexpr int kPieces = kRows / 8;
     Writer<kPieces> writer(*this, out, Tile::output_of(pass_, work_.block, first_row() + thread_ % kPieces * 8));
-    const bool converts = kActivates && pass_.converts_output;
+    const bool deals = kActivates && pass_.converts_output;
     each_chunk<16, kActivates>([&](int chunk) {
       float results[Tile::kSlabs * 8];
       pick<8>(sums, terms, chunk, results);
       if constexpr (kActivates) apply_to_gate(gemm_.activation, results);
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        const unsigned piece = Tile::row_of(thread_ % kThreads, slab) / 16U * 2 + thread_ / 8 % 2;
+        const unsigned piece = Tile::row_of(thread_ % kWarpgroupSize, slab) / 16U * 2 + thread_ / 8 % 2;
         writer.stage(thread_ / 16 % 2 * 8 + thread_ % 8, piece, results + 8 * slab);
       }
-      writer.write(converts);
+      writer.write(deals);
     });
   }
 
@@ -236,9 +221,9 @@ class Epilogue {
     const int column = work_.block * (pass_.rows / 2) + static_cast<int>(place);
     Writer<kPieces> writer(*this, gemm_.out, 2 * place < pass_.rows ? column : -1);
     const bool interleaved = kHasOptions && gemm_.interleaved;
-    const bool converts = pass_.converts_output;
-    const unsigned warp = thread_ % kThreads / kWarpSize;
-    const unsigned first_piece = warp / 4 * 4 * Tile::kSlabs + warp % 4 * (interleaved ? 1 : Tile::kSlabs);
+    const bool deals = pass_.converts_output;
+    const unsigned warp = thread_ % kWarpgroupSize / kWarpSize;
+    const unsigned first_piece = warp * (interleaved ? 1 : Tile::kSlabs);
     each_chunk<32, false>([&](int chunk) {
       float results[2 * kPairs];
       float gate[kPairs];
@@ -250,7 +235,7 @@ class Epilogue {
       for (int pair = 0; pair < Tile::kSlabs; ++pair) {
         writer.stage(thread_ % kWarpSize, first_piece + pair * (interleaved ? 4 : 1), gate + 8 * pair);
       }
-      writer.write(converts);
+      writer.write(deals);
     });
   }
 

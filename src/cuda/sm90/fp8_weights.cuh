@@ -1,11 +1,11 @@
-// The weight policy for FP8: weights and tokens both reach the tensor cores as e4m3.
+// The weight policy for FP8 and few tokens: weights and tokens both reach the tensor cores as e4m3.
 //
 // Each stage is one block of 128 inputs. Its partial sums are multiplied by the weights' and the token's scale and
 // added in fp32, since the FP8 tensor cores accumulate in fewer bits. One team does that while the other multiplies.
 #pragma once
 
 #include "cuda/sm90/converting_loader.cuh"
-#include "cuda/sm90/row_terms.cuh"
+#include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/weight_loader.cuh"
 
 namespace moesaic::cuda::sm90 {
@@ -16,8 +16,9 @@ struct Fp8Weights {
   using Element = ElementType;
   using Tile = Shape;
   using Loader = WeightLoader<Tile, 8>;
-  using Tokens = LoaderOfForm<Element, Tile, RowForm::kFp8, Tile::kSlabs == 1 ? 7 : 5>;
+  using Tokens = ConvertingLoader<Element, Tile, RowForm::kFp8, Tile::kSlabs == 1 ? 7 : 5>;
   using Scales = typename Tokens::Scales;
+  using Output = Epilogue<Fp8Weights>;
   static constexpr int kScaleThreads = 0;
   static constexpr Format kFormat = Format::kFp8;
   static constexpr float kSumFactor = 1;
@@ -36,21 +37,12 @@ struct Fp8Weights {
                                              Callback previous_retired) {
       constexpr int kSlabBytes = kMmaRows * kLineBytes;
       const uint64_t weights = describe(stage.lines[0] + team_ * Tile::kSlabs * kSlabBytes);
-      // The tokens' scales are read kAhead vectors before their use. The first ones become factors during the
-      // multiplies, and are read before them, since those keep shared memory busy.
-      constexpr int kVectors = kWidth / 16;
-      constexpr int kAhead = std::min(kVectors, 4);
-      const auto* source = reinterpret_cast<const float4*>(token_scales.data()) + thread_ % 4;
+      float4 vectors[kWidth / 16];
+#pragma unroll
+      for (int v = 0; v < kWidth / 16; ++v)
+        vectors[v] = reinterpret_cast<const float4*>(token_scales.data())[4 * v + thread_ % 4];
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        float own[kVectors][4];
-        const auto read = [&](int v) {
-          asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                       : "=f"(own[v][0]), "=f"(own[v][1]), "=f"(own[v][2]), "=f"(own[v][3])
-                       : "r"(shared_address(source + 4 * v)));
-        };
-#pragma unroll
-        for (int v = 0; v < kAhead; ++v) read(v);
         fence_sums<kWidth / 2>(partial_);
         cute::warpgroup_arrive();
 #pragma unroll
@@ -64,30 +56,13 @@ struct Fp8Weights {
         const float upper = __shfl_sync(kAllLanes, scales_[slab], step % kWarpSize);
         const float lower = Tile::kSlabs == 1 ? __shfl_sync(kAllLanes, scales_[1], step % kWarpSize) : upper;
         if (slab == 0) previous_retired();
-        float factors[kVectors][8];
-        const auto make_factors = [&](int v) {
-#pragma unroll
-          for (int j = 0; j < 8; ++j) {
-            const bool is_upper = j / 2 % 2 == 0;
-            if (Tile::kSlabs == 2 && !is_upper) {
-              factors[v][j] = factors[v][j - 2];
-              continue;
-            }
-            factors[v][j] = own[v][j / 4 * 2 + j % 2] * (is_upper ? upper : lower);
-            if (v < kAhead) cute::warpgroup_fence_operand(factors[v][j]);
-          }
-        };
-#pragma unroll
-        for (int v = 0; v < kAhead; ++v) make_factors(v);
         cute::warpgroup_wait<0>();
         fence_sums<kWidth / 2>(partial_);
 #pragma unroll
-        for (int v = 0; v < kVectors; ++v) {
-          if (v >= kAhead) make_factors(v);
-#pragma unroll
-          for (int j = 0; j < 8; ++j)
-            sums[slab][8 * v + j] = fmaf(partial_[8 * v + j], factors[v][j], sums[slab][8 * v + j]);
-          if (v + kAhead < kVectors) read(v + kAhead);
+        for (int i = 0; i < kWidth / 2; ++i) {
+          const float own[] = {vectors[i / 8].x, vectors[i / 8].y, vectors[i / 8].z, vectors[i / 8].w};
+          const float factor = own[i / 4 % 2 * 2 + i % 2] * (i / 2 % 2 == 0 ? upper : lower);
+          sums[slab][i] = fmaf(partial_[i], factor, sums[slab][i]);
         }
       }
       if ((step + 1) % kWarpSize == 0) [[unlikely]]

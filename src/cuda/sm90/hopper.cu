@@ -81,14 +81,18 @@ TileSize choose_tile(Products products, int multiprocessors) {
     int rows_per_expert;
     float waves;
   };
-  static constexpr Need kPlain[] = {{TileSize::kLarge, 96, 2}, {TileSize::kMedium, 2, 0.25}};
-  static constexpr Need kFp8[] = {{TileSize::kLarge, 8, 0}, {TileSize::kMedium, 0, 1}};
-  static constexpr Need kDecoded[] = {{TileSize::kLarge, 20, 0}, {TileSize::kMedium, 0, 1.5}};
+  static constexpr Need kPlain[] = {
+      {TileSize::kLarge, 96, 2}, {TileSize::kMedium, 12, 0.25}, {TileSize::kMedium, 0, 4}};
+  static constexpr Need kFp8[] = {{TileSize::kLarge, 16, 0}, {TileSize::kMedium, 0, 1.3}};
+  static constexpr Need kDecoded[] = {{TileSize::kLarge, 20, 0}, {TileSize::kMedium, 0, 1.4}};
 
   const Gemm& first = **products.begin();
   const Format format = first.weights.format;
   const int64_t active = std::min<int64_t>(first.out.rows, first.experts);
-  for (const Need& need : format == Format::kPlain ? kPlain : format == Format::kFp8 ? kFp8 : kDecoded) {
+  using Needs = std::span<const Need>;
+  for (const Need& need : format == Format::kPlain ? Needs(kPlain)
+                          : format == Format::kFp8 ? Needs(kFp8)
+                                                   : Needs(kDecoded)) {
     const Kernel& kernel = find_kernel(need.size, first);
     const bool fills =
         first.out.rows >= need.rows_per_expert * active && (kernel.rows <= 128 || first.weights.outputs > 128);
@@ -156,6 +160,7 @@ void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
     pass.rows = pass.converts_output ? kernel.rows : rows_to_use(kernel, gemm, places);
     pass.blocks = static_cast<int32_t>(ceil_div(gemm.weights.outputs, pass.rows));
     pass.steps = static_cast<int32_t>(ceil_div(gemm.weights.inputs, kernel.depth));
+    pass.stages_in_flight = std::max(4, 32 * 1024 / (pass.rows * kernel.row_bytes));
     pass.block_stride = gemm.has_halves() ? pass.rows / 2 : pass.rows;
     pass.pair_stride = gemm.has_halves() ? kernel.run : 2 * kernel.run;
     pass.run_stride = gemm.has_halves() ? static_cast<int32_t>(gemm.weights.outputs / 2) : kernel.run;
@@ -167,6 +172,10 @@ void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
     pass.maps_input = kernel.input_box_rows > 0 && gemm.slots == nullptr && !job.is_small && can_map({gemm.in}, 1);
     if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
     most_tiles += most_groups * pass.blocks;
+  }
+  if constexpr (kForSanitizer) {
+    check(cudaMemsetAsync(job.head, 0xff, sizeof(QueueHead), static_cast<cudaStream_t>(run.stream())),
+          "filling a queue");
   }
   kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, places)));
 }

@@ -10,6 +10,14 @@ namespace moesaic::cuda::sm90 {
 
 inline constexpr int kMmaRows = 64;
 
+// A build for compute-sanitizer does without the two things that it cannot follow: one lane arriving at a barrier for
+// its whole warp, and claiming a queue whose head was never written.
+#ifdef MOESAIC_FOR_SANITIZER
+inline constexpr bool kForSanitizer = true;
+#else
+inline constexpr bool kForSanitizer = false;
+#endif
+
 // How token rows are held for the tensor cores; see row_forms.cuh.
 enum class RowForm : uint8_t { kPlain, kFp8, kDealt };
 
@@ -20,6 +28,7 @@ struct Pass {
   int32_t rows;           // of the weights in each tile, which may be fewer than it has room for
   int32_t blocks;         // tiles that cover an expert's weights
   int32_t steps;          // stages that cover the inputs
+  int32_t stages_in_flight;
   // How many outputs apart these are: two tiles, two pairs of a tile's runs (tile.cuh), and the two runs of a pair.
   int32_t block_stride;
   int32_t pair_stride;
@@ -68,10 +77,11 @@ struct Job {
 
 // A compiled variant of the kernel.
 struct Kernel {
-  int rows;    // weight rows in a tile
-  int run;     // see TileShape
-  int tokens;  // the most tokens in a tile
-  int depth;   // inputs in a stage
+  int rows;       // weight rows in a tile
+  int run;        // see TileShape
+  int tokens;     // the most tokens in a tile
+  int depth;      // inputs in a stage
+  int row_bytes;  // of the weights in a stage
   int weight_box_bytes;
   bool has_one_box;    // whether a tile's weights come as one box, from make_pairing_map() if they have halves
   int input_box_rows;  // 0 if it always loads row by row

@@ -18,17 +18,18 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_desc.hpp>
 
-#include "cuda/sm90/epilogue.cuh"
+#include "cuda/sm90/row_terms.cuh"
 #include "cuda/sm90/small_batch.cuh"
 
 namespace moesaic::cuda::sm90 {
 
 inline constexpr int kMostSharedBytes = 227 * 1024;
 
-// A `Weights` policy (plain_weights.cuh, decoded_weights.cuh, fp8_weights.cuh) has:
+// A `Weights` policy (plain_weights.cuh, decoded_weights.cuh, fp8_weights.cuh, swapped_fp8_weights.cuh) has:
 //   Element, Tile   the type of the rows, and a TileShape
 //   Loader, Tokens  a WeightLoader, and the class that loads token rows
 //   Scales          what a stage holds besides. Either Tokens fills it, or kScaleThreads threads of BlockScales.
+//   Output          the epilogue, which knows how the teams share a tile
 //   kFormat         and kSumFactor, by which the finished sums are multiplied
 //   Multiplier      made by each math thread for each tile, with multiply() for each stage
 template <class Weights>
@@ -81,24 +82,25 @@ class Block {
  private:
   static constexpr int kWorkSlots = 6;
   // A large tile's sums need more than an equal share of the registers.
-  static constexpr int kLoadRegisters = kLoadThreads > kWarpgroupSize            ? 48
-                                        : Tokens::kStoredForm == RowForm::kPlain ? 72
-                                                                                 : 56;
+  static constexpr int kLoadRegisters = kScaleWarps > 0 ? 48 : Tokens::kStoredForm == RowForm::kPlain ? 72 : 56;
   static constexpr int kMathRegisters =
       (65536 / kThreads / 8 * 8 * kThreads - kLoadThreads * kLoadRegisters) / Tile::kMathThreads / 8 * 8;
 
   struct NoTables {};
   using Tables = std::conditional_t<kTakesSmall, SmallBatchTables, NoTables>;
-  using Output = Epilogue<Weights>;
+  using Output = typename Weights::Output;
   static constexpr int kStageBytes =
       sizeof(typename Weights::Loader::Stage) + sizeof(typename Tokens::Stage) + sizeof(typename Weights::Scales);
   static constexpr int kOtherBytes = sizeof(typename Output::Staging) + sizeof(Tables) + 512;
-  static constexpr int kStages = std::min(14, (kMostSharedBytes - kOtherBytes) / kStageBytes);
+  // Rows of scales are read a few bytes at a time, and fit L1 only if shared memory keeps to its next smaller size.
+  static constexpr int kSharedBytes = Weights::Loader::kWeightBits == 4 && !kLarge ? 195 * 1024 : kMostSharedBytes;
+  static constexpr int kStages = std::min(14, (kSharedBytes - kOtherBytes) / kStageBytes);
   using StageRing = Ring<kStages>;
   using WorkRing = Ring<kWorkSlots>;
 
   __device__ __forceinline__ void initialise(const Job& job) {
-    stage_ring_.initialise(1 + Tokens::kArrivals + (kScaleWarps > 0), Tile::kMathThreads / kWarpSize);
+    stage_ring_.initialise(1 + Tokens::kArrivals + (kScaleWarps > 0 ? kArrivalsOfWarp : 0),
+                           Tile::kMathThreads / kWarpSize);
     work_ring_.initialise(1, (Tokens::kThreads + Tile::kMathThreads) / kWarpSize + kScaleWarps);
     if (lane() >= job.pass_count) return;
     cute::prefetch_tma_descriptor(&job.passes[lane()].weight_map);
@@ -143,6 +145,7 @@ class Block {
     TileFinder<Tile::kTokens, Tile::kUnit> finder(job, row_ranges(job));
     typename WorkRing::Cursor work_at;
     typename StageRing::Cursor at;
+    Throttle<StageRing> throttle;
     uint32_t second_pass_tiles = 0;
     while (true) {
       const Work work = finder.find(ticket);
@@ -157,7 +160,7 @@ class Block {
         if (work.rows == 0) {
           close_queue(job, ticket, finder.tiles());
         } else {
-          next = load_tile(job, work, has_share, at);
+          next = load_tile(job, work, has_share, at, throttle);
         }
       }
       if (work.rows == 0) return;
@@ -169,7 +172,7 @@ class Block {
   // A block that idles through the first pass has room for several short tiles of the second. Once it `has_share` of
   // those, it draws no more until their rows have come.
   __device__ __forceinline__ uint32_t load_tile(const Job& job, const Work& work, bool has_share,
-                                                typename StageRing::Cursor& at) {
+                                                typename StageRing::Cursor& at, Throttle<StageRing>& throttle) {
     const Pass& pass = job.passes[work.pass];
     const typename Weights::Loader loader(pass, work);
     const int steps = pass.steps;
@@ -179,6 +182,7 @@ class Block {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       if (!holds_back && step == max(steps - 2, 0)) ticket = draw_ticket(job);
+      throttle.await_room(stage_ring_, pass.stages_in_flight);
       stage_ring_.await_free(at);
       loader.load(weights_[at.slot], step, stage_ring_.expect(at, loader.bytes()));
       stage_ring_.filled(at);
@@ -190,7 +194,7 @@ class Block {
 
   __device__ __forceinline__ void load_tokens(const Job& job) {
     typename StageRing::template Turn<Tokens::kTurnTakers> at(threadIdx.x / kWarpSize - 1);
-    FirstPass<Output::kCrews, Tokens::kStoredForm != RowForm::kPlain> first_pass;
+    FirstPass<Tile::kTeams, Tokens::kStoredForm != RowForm::kPlain> first_pass;
     each_tile([&](const Work& work) {
       const Pass& pass = job.passes[work.pass];
       const int32_t* slots = pass.gemm.slots;
@@ -242,7 +246,7 @@ class Block {
     for (auto& slab : sums) fence_sums<Tile::kTokens / 2>(slab);
   }
 
-  // For a team whose rows are all past the end of the weights, which leaves the tensor cores to the other.
+  // For a team that has no part in a tile, which leaves the tensor cores to the other.
   __device__ __forceinline__ void sit_out(int steps, typename StageRing::Cursor& at) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
@@ -260,22 +264,17 @@ class Block {
     const Work& end = each_tile([&](const Work& work) {
       const Pass& pass = job.passes[uniform(work.pass)];
       at = {uniform(at.slot), static_cast<uint32_t>(uniform(static_cast<int>(at.lap)))};
-      const bool has_rows =
-          team == 0 || Tile::output_of(pass, uniform(work.block), team * Tile::kSlabs * kMmaRows) >= 0;
+      const int units = uniform(Output::units_of(pass, work, team));
       typename Tile::Sums sums = {};  // one array for all widths, or ptxas serialises wgmma
       const RowTerms<Weights> terms(pass, work, unhoistable(thread));
-      if (has_rows) {
+      if (units > 0) {
         typename Weights::Multiplier multiplier(pass, work, team, unhoistable(thread));
-        // The least width that holds the tile's tokens.
-        with_constant<Tile::kTokens / Tile::kUnit>((uniform(work.rows) - 1U) / Tile::kUnit, [&](auto index) {
-          multiply<(index + 1) * Tile::kUnit>(sums, multiplier, pass.steps, at);
-        });
+        with_constant<Output::kMostUnits + 1, 1>(
+            units, [&](auto count) { multiply<count * Output::kUnit>(sums, multiplier, pass.steps, at); });
       } else {
         sit_out(pass.steps, at);
       }
-      if (has_rows || Output::kCrews == 1) {
-        Output(staging_, pass, work, unhoistable(thread)).store(sums, terms.values(pass));
-      }
+      Output(staging_, pass, work, unhoistable(thread)).store(sums, terms, units > 0);
       if (work.pass + 1 < job.pass_count) {
         publish(job.counters + work.group, 1, thread);
       } else {
@@ -285,7 +284,7 @@ class Block {
     if constexpr (kTakesSmall) {
       if (!job.is_small) return;
       if (last_pass_tiles > 0) publish(job.counters + job.counter_count - 1, last_pass_tiles, thread);
-      tables_.template combine<Element>(job, Output::kCrews * end.group, thread, Tile::kMathThreads);
+      tables_.template combine<Element>(job, Tile::kTeams * end.group, thread, Tile::kMathThreads);
     }
   }
 
@@ -297,8 +296,8 @@ class Block {
   }
 
   static __device__ __forceinline__ void publish(uint32_t* counter, uint32_t tiles, int thread) {
-    Output::sync_crew(thread);
-    if (thread % Output::kThreads == 0) count_stored(counter, tiles);
+    sync_team(thread);
+    if (thread % kWarpgroupSize == 0) count_stored(counter, tiles);
     __syncwarp();
   }
 
@@ -327,6 +326,7 @@ constexpr Kernel kernel_for() {
           B::Tile::kRun,
           B::Tile::kTokens,
           B::Tile::kDepth,
+          Weights::Loader::kLines * Weights::Loader::kBoxBytes,
           Weights::Loader::kBoxBytes,
           B::Tile::kSlabs == 1,
           B::Tokens::kBoxRows,

@@ -1,6 +1,7 @@
 // The weight policy for bf16 and fp16: TMA puts the weights where wgmma reads them.
 #pragma once
 
+#include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/token_loader.cuh"
 #include "cuda/sm90/weight_loader.cuh"
 
@@ -13,6 +14,7 @@ struct PlainWeights {
   using Loader = WeightLoader<Tile, 16, kMajor>;
   using Tokens = TokenLoader<Tile>;
   using Scales = typename Tokens::Scales;
+  using Output = Epilogue<PlainWeights>;
   static constexpr int kScaleThreads = 0;
   static constexpr Format kFormat = Format::kPlain;
   static constexpr float kSumFactor = 1;

@@ -5,25 +5,25 @@
 #include "cuda/sm90/fp8_weights.cuh"
 #include "cuda/sm90/kernel.cuh"
 #include "cuda/sm90/kernels.h"
+#include "cuda/sm90/swapped_fp8_weights.cuh"
 
 namespace moesaic::cuda::sm90 {
 
 template <class Element, Format kFormat>
 const Kernel& kernel_of_format(TileSize size) {
-  constexpr bool kFp8 = kFormat == Format::kFp8;
-  constexpr auto kernel = []<class Tile>(Tile /*tile*/) {
-    if constexpr (kFp8) {
-      return kernel_for<Fp8Weights<Element, Tile>>();
-    } else {
-      return kernel_for<DecodedWeights<Element, kFormat, Tile>>();
-    }
-  };
-  // With more tokens or widths to decode for, ptxas lacks registers and serialises wgmma.
-  using Large =
-      std::conditional_t<kFp8, TileShape<2, 2, 128, 128>, TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits, 32>>;
-  static constexpr Kernel kKernels[] = {kernel(TileShape<2, 1, 32, 128>{}), kernel(TileShape<2, 2, 32, 128>{}),
-                                        kernel(Large{})};
-  return kKernels[static_cast<int>(size)];
+  if constexpr (kFormat == Format::kFp8) {
+    static constexpr Kernel kKernels[] = {kernel_for<Fp8Weights<Element, TileShape<2, 1, 32, 128>>>(),
+                                          kernel_for<Fp8Weights<Element, TileShape<2, 2, 32, 128>>>(),
+                                          kernel_for<SwappedFp8Weights<Element>>()};
+    return kKernels[static_cast<int>(size)];
+  } else {
+    // With more tokens or widths to decode for, ptxas lacks registers and serialises wgmma.
+    using Large = TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits, 32>;
+    static constexpr Kernel kKernels[] = {kernel_for<DecodedWeights<Element, kFormat, TileShape<2, 1, 32, 128, 8>>>(),
+                                          kernel_for<DecodedWeights<Element, kFormat, TileShape<2, 2, 32, 128>>>(),
+                                          kernel_for<DecodedWeights<Element, kFormat, Large>>()};
+    return kKernels[static_cast<int>(size)];
+  }
 }
 
 template <class Element>

@@ -5,12 +5,14 @@
 
 #include "cuda/async_copy.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/sm90/job.h"
 
 namespace moesaic::cuda::sm90 {
 
 namespace ptx = ::cuda::ptx;
 
 inline constexpr int kWarpgroupSize = 128;
+inline constexpr int kArrivalsOfWarp = kForSanitizer ? kWarpSize : 1;
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
@@ -28,7 +30,7 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Waits for `threads` threads of the block. Barrier 0 is __syncthreads().
+// Waits for `threads` threads of the block.
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -36,6 +38,8 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
 template <int kSlots>
 class Ring {
  public:
+  static constexpr int kSize = kSlots;
+
   // Each role keeps its own.
   struct Cursor {
     int slot = 0;
@@ -63,13 +67,13 @@ class Ring {
     }
   };
 
-  // A slot is full after `fillers` arrivals and all expected bytes, and free after `drainers` arrivals.
+  // A slot is full after `fillers` arrivals and all expected bytes, and free after `drainers` warps.
   // A whole warp calls this, and a barrier of the block follows.
   __device__ __forceinline__ void initialise(uint32_t fillers, uint32_t drainers) {
     static_assert(kSlots <= kWarpSize);
     if (lane() < kSlots) {
       ptx::mbarrier_init(&full_[lane()], fillers);
-      ptx::mbarrier_init(&free_[lane()], drainers);
+      ptx::mbarrier_init(&free_[lane()], drainers * kArrivalsOfWarp);
     }
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
@@ -91,6 +95,10 @@ class Ring {
   }
   // One arrival for the calling warp, if `now`. A branch between two multiplies could make ptxas serialise them.
   __device__ __forceinline__ void drained(int slot, bool now = true) {
+    if constexpr (kForSanitizer) {
+      if (now) ptx::mbarrier_arrive(&free_[slot]);
+      return;
+    }
     asm volatile(
         "{ .reg .pred leads; elect.sync _|leads, 0xffffffff; setp.ne.and.b32 leads, %1, 0, leads;"
         "  @leads mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&free_[slot])),
@@ -101,7 +109,7 @@ class Ring {
   // One arrival for the calling warp, after its lanes' stores.
   __device__ __forceinline__ void filled_by_warp(Cursor at) {
     __syncwarp();
-    if (lane() == 0) filled(at);
+    if (lane() < kArrivalsOfWarp) filled(at);
   }
 
  private:
@@ -112,6 +120,22 @@ class Ring {
 
   uint64_t full_[kSlots];
   uint64_t free_[kSlots];
+};
+
+// Limits how many slots one thread has begun to fill that are not full yet. All of a multiprocessor's other traffic
+// queues behind those loads, and more of them than it takes to cover the latency of memory only make that queue longer.
+template <class Ring>
+class Throttle {
+ public:
+  // Called before each slot.
+  __device__ __forceinline__ void await_room(Ring& ring, int limit) {
+    for (; pending_ >= min(limit, Ring::kSize); --pending_, oldest_.advance()) ring.await_full(oldest_);
+    ++pending_;
+  }
+
+ private:
+  typename Ring::Cursor oldest_;
+  int pending_ = 0;
 };
 
 }  // namespace moesaic::cuda::sm90

@@ -27,7 +27,7 @@ __device__ __forceinline__ uint32_t load_bits(const void* data, DType dtype, int
 }
 
 __device__ __forceinline__ float widened(uint32_t bits, DType dtype) {
-  if (dtype == DType::kFloat32 || dtype == DType::kBFloat16) {
+  if (dtype == DType::kFloat32 || dtype == DType::kBFloat16) [[likely]] {
     return __uint_as_float(dtype == DType::kFloat32 ? bits : bits << 16);
   }
   return dtype == DType::kFloat16 ? from_fp16(bits) : dtype == DType::kFloat8E8M0 ? from_e8m0(bits) : from_e4m3(bits);
@@ -39,16 +39,24 @@ class RowTerms {
  public:
   using Tile = typename Weights::Tile;
 
-  // Of a thread's two rows in each slab. A result is sum * factor + addend.
-  struct Values {
-    float factors[Tile::kSlabs][2];
-    float addends[Tile::kSlabs][2];
+  // A result is fmaf(sum, factor, addend).
+  struct alignas(8) Terms {
+    float factor = Weights::kSumFactor;
+    float addend = -0.F;
   };
 
-  // The row of a warp's lane: the 16 of its first slab, and then those of its last.
+  // Whether any row's Terms can differ from the default.
+  static __device__ __forceinline__ bool exist(const Pass& pass) {
+    const WeightStack& weights = pass.gemm.weights;
+    return pass.gemm.bias || (kQuantised && (scales_whole_rows(weights) || weights.global_scales));
+  }
+
+  // A warp's lanes have the 16 rows of its first slab, and then those of its last.
+  static __device__ __forceinline__ int row_of_lane(unsigned thread) {
+    return (Tile::row_of(thread, thread / 16 % Tile::kSlabs) & ~15) + thread % 16;
+  }
   static __device__ __forceinline__ int output_of_lane(const Pass& pass, const Work& work, unsigned thread) {
-    const int row = (Tile::row_of(thread, thread / 16 % Tile::kSlabs) & ~15) + thread % 16;
-    return max(Tile::output_of(pass, work.block, row), 0);
+    return max(Tile::output_of(pass, work.block, row_of_lane(thread)), 0);
   }
 
   __device__ __forceinline__ RowTerms(const Pass& pass, const Work& work, unsigned thread) {
@@ -64,28 +72,10 @@ class RowTerms {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ Values values(const Pass& pass) const {
-    Values values;
-    const auto fill = [&](auto value_of_lane) {
-#pragma unroll
-      for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
-        const float2 pair = value_of_lane(i * 8 + lane() / 4);
-        values.factors[i / 2][i % 2] = pair.x;
-        values.addends[i / 2][i % 2] = pair.y;
-      }
-    };
-    fill([](int /*source*/) { return float2{Weights::kSumFactor, -0.F}; });
-    if (!exist(pass)) return values;
-
+  [[nodiscard]] __device__ __forceinline__ Terms of_lane(const Pass& pass) const {
     const WeightStack& weights = pass.gemm.weights;
-    const float addend = pass.gemm.bias ? widened(bias_, pass.gemm.bias.dtype) : -0.F;
     const float scale = kQuantised && scales_whole_rows(weights) ? widened(scale_, weights.scales.first.dtype) : 1.F;
-    const float factor = scale * global_ * Weights::kSumFactor;
-    fill([&](int source) {
-      return float2{kQuantised ? __shfl_sync(kAllLanes, factor, source) : factor,
-                    __shfl_sync(kAllLanes, addend, source)};
-    });
-    return values;
+    return {scale * global_ * Weights::kSumFactor, pass.gemm.bias ? widened(bias_, pass.gemm.bias.dtype) : -0.F};
   }
 
   // One warp starts what the math threads will load on its way to L2, as it begins on the tile's token rows.
@@ -105,11 +95,6 @@ class RowTerms {
 
  private:
   static constexpr bool kQuantised = Weights::kFormat != Format::kPlain;
-
-  static __device__ __forceinline__ bool exist(const Pass& pass) {
-    const WeightStack& weights = pass.gemm.weights;
-    return pass.gemm.bias || (kQuantised && (scales_whole_rows(weights) || weights.global_scales));
-  }
 
   uint32_t bias_ = 0;
   uint32_t scale_ = 0;

@@ -6,6 +6,15 @@
 
 namespace moesaic::cuda::sm90 {
 
+// The barriers of a block. That of __syncthreads() is 0, and each team has its own of the last two kinds.
+inline constexpr int kMathBarrier = 1;
+inline constexpr int kTeamBarrier = 2;
+inline constexpr int kTurnBarrier = 4;
+
+__device__ __forceinline__ void sync_team(unsigned math_thread) {
+  sync_threads(kTeamBarrier + math_thread / kWarpgroupSize, kWarpgroupSize);
+}
+
 // Each of kTeams warpgroups multiplies kSlabs slabs of 64 weight rows by up to kTokens tokens. A stage of the pipeline
 // holds kDepth inputs of every row and token. A tile is multiplied at a width that is a multiple of kUnit.
 template <int kTeamCount, int kSlabCount, int kTokenCount, int kInputCount, int kWidthUnit = 16>
@@ -21,7 +30,7 @@ struct TileShape {
   // Where gate and up are the two halves of the weights, the tile's rows alternate between them in runs, so that one
   // thread gets both: in its two slabs, or in the two rows that it has of its one.
   static constexpr int kRun = kSlabs == 1 ? 8 : kMmaRows;
-  static_assert(kSlabs <= 2 && kTokens % 32 == 0);
+  static_assert(kTeams <= 2 && kSlabs <= 2 && kTokens % 32 == 0);
 
   using Sums = float[kSlabs][kTokens / 2];
 

@@ -1,0 +1,127 @@
+// The weight policy for FP8 and many tokens. It makes the sums of fp8_weights.cuh, with wgmma's operands swapped.
+//
+// Every partial sum is multiplied by its token's scale. With tokens as the N dimension a thread would read dozens of
+// those in every stage, which takes longer than the multiplies. Here a team has 64 tokens and a thread has two, and
+// each slab is 128 rows of the weights. The teams take turns: one adds its partial sums while the other multiplies.
+#pragma once
+
+#include "cuda/sm90/swapped_epilogue.cuh"
+#include "cuda/sm90/token_loader.cuh"
+#include "cuda/sm90/weight_loader.cuh"
+
+namespace moesaic::cuda::sm90 {
+
+// Needs what Fp8Weights needs.
+template <class ElementType>
+struct SwappedFp8Weights {
+  using Element = ElementType;
+  using Tile = TileShape<2, 2, 2 * kMmaRows, kFp8Group, kMmaRows>;
+  using Loader = WeightLoader<Tile, 8>;
+  using Tokens = TokenLoader<Tile, RowForm::kFp8>;
+  using Scales = typename Tokens::Scales;
+  using Output = SwappedEpilogue<SwappedFp8Weights>;
+  static constexpr int kScaleThreads = 0;
+  static constexpr Format kFormat = Format::kFp8;
+  static constexpr float kSumFactor = 1;
+
+  class Multiplier {
+   public:
+    __device__ __forceinline__ Multiplier(const Pass& pass, const Work& work, int team, int thread)
+        : pass_(pass),
+          team_(team),
+          takes_turns_(uniform(work.rows) > kMmaRows),
+          first_scale_(scale_place(Output::token_of(thread))) {
+      const int output = max(Tile::output_of(pass, work.block, lane() % kRuns * kRunRows), 0);
+      row_scales_ = row_scales(pass.gemm.weights, work.expert, output).scales;
+      read_scales(0);
+      give_turn(team == 1);
+    }
+
+    // kWidth is the number of weight rows.
+    template <int kWidth, class Callback>
+    __device__ __forceinline__ void multiply(typename Tile::Sums& sums, const typename Loader::Stage& stage,
+                                             uint64_t tokens, const Scales& token_scales, int step,
+                                             Callback previous_retired) {
+      constexpr int kSlabs = kWidth / kSlabRows;
+      const float own[] = {token_scales[first_scale_], token_scales[first_scale_ + scale_place(8)]};
+      previous_retired();
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const uint64_t a = tokens + team_ * kMmaRows * kLineBytes / 16;
+        const uint64_t b = describe(stage.lines[0]) + slab * kSlabRows * kLineBytes / 16;
+        fence_sums<kSlabRows / 2>(partial_);
+        await_turn();
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+          const int offset = descriptor_offset<Major::K>(k, 0);
+          Wgmma<__nv_fp8_e4m3, kSlabRows>::run(partial_, a + offset, b + offset, k > 0);
+        }
+        cute::warpgroup_commit_batch();
+        give_turn(slab + 1 < kSlabs || team_ == 0 || step + 1 < pass_.steps);
+        if (slab == 0 && step == 0) [[unlikely]]
+          scale_ = widened_scale();
+        float factors[kSlabRuns][2];
+#pragma unroll
+        for (int run = 0; run < kSlabRuns; ++run) {
+          const float scale = __shfl_sync(kAllLanes, scale_, slab * kSlabRuns + run);
+#pragma unroll
+          for (int token = 0; token < 2; ++token) {
+            factors[run][token] = own[token] * scale;
+            cute::warpgroup_fence_operand(factors[run][token]);
+          }
+        }
+        // These branches also keep ptxas from moving the factors past the wait.
+        if (slab == 0 && step % 2 == 0) read_scales(step + 2);
+        if (slab == kSlabs - 1) scale_ = step % 2 == 0 ? __shfl_down_sync(kAllLanes, scale_, kRuns) : widened_scale();
+        cute::warpgroup_wait<0>();
+        fence_sums<kSlabRows / 2>(partial_);
+#pragma unroll
+        for (int i = 0; i < kSlabRows / 2; ++i) {
+          sums[slab][i] = fmaf(partial_[i], factors[2 * i / kRunRows][i / 2 % 2], sums[slab][i]);
+        }
+      }
+    }
+
+   private:
+    static constexpr int kSlabRows = Output::kUnit;
+    // The rows of a run share their scales. Half of the lanes have those of this stage, and half of the next.
+    static constexpr int kRunRows = 16;
+    static constexpr int kRuns = Tile::kRows / kRunRows;
+    static constexpr int kSlabRuns = kSlabRows / kRunRows;
+    static_assert(2 * kRuns == kWarpSize);
+
+    __device__ __forceinline__ void read_scales(int step) {
+      const Matrix& scales = pass_.gemm.weights.scales.first;
+      next_scale_ =
+          load_bits(row_scales_, scales.dtype, min(step + lane() / kRuns, static_cast<int>(scales.columns) - 1));
+    }
+
+    [[nodiscard]] __device__ __forceinline__ float widened_scale() const {
+      const WeightStack& weights = pass_.gemm.weights;
+      return scales_whole_rows(weights) ? 1.F : widened(next_scale_, weights.scales.first.dtype);
+    }
+
+    // These are predicated, since a branch between two multiplies could make ptxas serialise them.
+    __device__ __forceinline__ void await_turn() const {
+      asm volatile("{ .reg .pred now; setp.ne.b32 now, %1, 0; @now bar.sync %0, %2; }" ::"r"(kTurnBarrier + team_),
+                   "r"(static_cast<int>(takes_turns_)), "n"(Tile::kMathThreads));
+    }
+    __device__ __forceinline__ void give_turn(bool now) const {
+      asm volatile(
+          "{ .reg .pred now; setp.ne.b32 now, %1, 0; @now bar.arrive %0, %2; }" ::"r"(kTurnBarrier + 1 - team_),
+          "r"(static_cast<int>(takes_turns_ && now)), "n"(Tile::kMathThreads));
+    }
+
+    const Pass& pass_;
+    int team_;
+    bool takes_turns_;
+    unsigned first_scale_;  // the place of this thread's first token
+    const void* row_scales_;
+    uint32_t next_scale_ = 0;
+    float scale_ = 0;
+    float partial_[kSlabRows / 2] = {};
+  };
+};
+
+}  // namespace moesaic::cuda::sm90
