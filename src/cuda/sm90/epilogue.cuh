@@ -133,6 +133,13 @@ class Epilogue {
     int buffer_ = 0;
   };
 
+  // Volatile, or a loop computes all its chunks and then selects one.
+  static __device__ __forceinline__ float apply(typename RowTerms<Weights>::Terms terms, float sum) {
+    float result = 0;
+    asm volatile("fma.rn.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(sum), "f"(terms.factor), "f"(terms.addend));
+    return result;
+  }
+
   // A thread's results for chunk `chunk`, kCount in each slab.
   template <int kCount>
   static __device__ __forceinline__ void pick(const Sums& sums, const Terms& terms, int chunk,
@@ -141,11 +148,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < Tile::kSlabs * kCount; ++i) {
         const int slab = i / kCount;
-        // Volatile, or all chunks are computed and one is selected.
-        asm volatile("fma.rn.f32 %0, %1, %2, %3;"
-                     : "=f"(results[i])
-                     : "f"(sums[slab][index * kCount + i % kCount]), "f"(terms[2 * slab + i / 2 % 2].factor),
-                       "f"(terms[2 * slab + i / 2 % 2].addend));
+        results[i] = apply(terms[2 * slab + i / 2 % 2], sums[slab][index * kCount + i % kCount]);
       }
     });
   }

@@ -75,10 +75,10 @@ struct Fp8Weights {
       const WeightStack& weights = pass_.gemm.weights;
       const int block = min(step + lane(), static_cast<int>(weights.scales.first.columns) - 1);
       const int output = RowTerms<Fp8Weights>::output_of_lane(pass_, work_, unhoistable(thread_));
-      const auto own = reinterpret_cast<uintptr_t>(row_scales(weights, work_.expert, output).scales);
+      const auto own = bit_cast<uint64_t>(row_scales(weights, work_.expert, output).scales);
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
-        const auto* row = reinterpret_cast<const void*>(__shfl_sync(kAllLanes, own, run * 8 * Tile::kSlabs));
+        const auto* row = bit_cast<const void*>(__shfl_sync(kAllLanes, own, run * 8 * Tile::kSlabs));
         scales_[run] = __uint_as_float(load_bits(row, weights.scales.first.dtype, block));
       }
     }

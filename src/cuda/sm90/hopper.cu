@@ -11,6 +11,8 @@
 namespace moesaic::cuda::sm90 {
 namespace {
 
+constexpr int kFewestRows = 32;  // of the weights in a tile
+
 bool is_transposed(const WeightStack& weights) {
   return weights.format == Format::kPlain && weights.data.first.column_stride != 1;
 }
@@ -82,9 +84,9 @@ TileSize choose_tile(Products products, int multiprocessors) {
     float waves;
   };
   static constexpr Need kPlain[] = {
-      {TileSize::kLarge, 96, 2}, {TileSize::kMedium, 12, 0.25}, {TileSize::kMedium, 0, 4}};
-  static constexpr Need kFp8[] = {{TileSize::kLarge, 16, 0}, {TileSize::kMedium, 0, 1.3}};
-  static constexpr Need kDecoded[] = {{TileSize::kLarge, 20, 0}, {TileSize::kMedium, 0, 1.4}};
+      {TileSize::kLarge, 108, 2}, {TileSize::kMedium, 12, 0.25}, {TileSize::kMedium, 0, 4}};
+  static constexpr Need kFp8[] = {{TileSize::kLarge, 20, 0}, {TileSize::kMedium, 0, 2.5}};
+  static constexpr Need kDecoded[] = {{TileSize::kLarge, 16, 0}, {TileSize::kMedium, 0, 2.5}};
 
   const Gemm& first = **products.begin();
   const Format format = first.weights.format;
@@ -103,7 +105,6 @@ TileSize choose_tile(Products products, int multiprocessors) {
 
 // A multiprocessor can load only so fast, so where there are few tiles they are made thinner until all have a share.
 int rows_to_use(const Kernel& kernel, const Gemm& gemm, int multiprocessors) {
-  constexpr int kFewestRows = 32;
   const int64_t outputs = gemm.weights.outputs;
   const int64_t groups = std::max(std::min<int64_t>(gemm.out.rows, gemm.experts), gemm.out.rows / kernel.tokens);
   const int64_t waves = ceil_div(groups * ceil_div(outputs, kernel.rows), multiprocessors);
@@ -141,6 +142,12 @@ void use_form(Run& run, Job& job, RowForm form) {
   convert_rows(run, form, in, first.gemm.in, first.input_scales);
 }
 
+template <class Head = QueueHead>
+__global__ void write_head(Head* head) {
+  await_previous_kernel();
+  *head = {1, 2, 3};
+}
+
 // Lays out a job for these products and launches it. `job` comes with its small batch, if it has one.
 void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
   const Gemm& first = **products.begin();
@@ -160,7 +167,7 @@ void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
     pass.rows = pass.converts_output ? kernel.rows : rows_to_use(kernel, gemm, places);
     pass.blocks = static_cast<int32_t>(ceil_div(gemm.weights.outputs, pass.rows));
     pass.steps = static_cast<int32_t>(ceil_div(gemm.weights.inputs, kernel.depth));
-    pass.stages_in_flight = std::max(4, 32 * 1024 / (pass.rows * kernel.row_bytes));
+    pass.stages_in_flight = pass.rows > kFewestRows ? 4 : INT32_MAX;
     pass.block_stride = gemm.has_halves() ? pass.rows / 2 : pass.rows;
     pass.pair_stride = gemm.has_halves() ? kernel.run : 2 * kernel.run;
     pass.run_stride = gemm.has_halves() ? static_cast<int32_t>(gemm.weights.outputs / 2) : kernel.run;
@@ -173,10 +180,7 @@ void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
     if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
     most_tiles += most_groups * pass.blocks;
   }
-  if constexpr (kForSanitizer) {
-    check(cudaMemsetAsync(job.head, 0xff, sizeof(QueueHead), static_cast<cudaStream_t>(run.stream())),
-          "filling a queue");
-  }
+  if constexpr (kForSanitizer) launch(run, write_head<>, {dim3(1), 1}, job.head);
   kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, places)));
 }
 

@@ -24,11 +24,11 @@ enum class RowForm : uint8_t { kPlain, kFp8, kDealt };
 // One grouped product. A second pass reads the output of the first.
 struct Pass {
   CUtensorMap weight_map;
-  CUtensorMap input_map;  // set only if `maps_input`
-  int32_t rows;           // of the weights in each tile, which may be fewer than it has room for
-  int32_t blocks;         // tiles that cover an expert's weights
-  int32_t steps;          // stages that cover the inputs
-  int32_t stages_in_flight;
+  CUtensorMap input_map;     // set only if `maps_input`
+  int32_t rows;              // of the weights in each tile, which may be fewer than it has room for
+  int32_t blocks;            // tiles that cover an expert's weights
+  int32_t steps;             // stages that cover the inputs
+  int32_t stages_in_flight;  // see Throttle
   // How many outputs apart these are: two tiles, two pairs of a tile's runs (tile.cuh), and the two runs of a pair.
   int32_t block_stride;
   int32_t pair_stride;
@@ -77,11 +77,10 @@ struct Job {
 
 // A compiled variant of the kernel.
 struct Kernel {
-  int rows;       // weight rows in a tile
-  int run;        // see TileShape
-  int tokens;     // the most tokens in a tile
-  int depth;      // inputs in a stage
-  int row_bytes;  // of the weights in a stage
+  int rows;    // weight rows in a tile
+  int run;     // see TileShape
+  int tokens;  // the most tokens in a tile
+  int depth;   // inputs in a stage
   int weight_box_bytes;
   bool has_one_box;    // whether a tile's weights come as one box, from make_pairing_map() if they have halves
   int input_box_rows;  // 0 if it always loads row by row

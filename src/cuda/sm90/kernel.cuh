@@ -2,6 +2,7 @@
 //
 // Weights are the 64-row operand of wgmma and tokens are its N dimension, whose width each tile picks. An expert with
 // 37 rows thus pays for 48, and a token's sums are made in the same order under every tile and in every batch.
+// Only swapped_fp8_weights.cuh has the operands the other way round.
 //
 //   weights ------TMA------+
 //                          +--> ring of stages --wgmma--> sums --> epilogue.cuh --> output rows
@@ -92,9 +93,7 @@ class Block {
   static constexpr int kStageBytes =
       sizeof(typename Weights::Loader::Stage) + sizeof(typename Tokens::Stage) + sizeof(typename Weights::Scales);
   static constexpr int kOtherBytes = sizeof(typename Output::Staging) + sizeof(Tables) + 512;
-  // Rows of scales are read a few bytes at a time, and fit L1 only if shared memory keeps to its next smaller size.
-  static constexpr int kSharedBytes = Weights::Loader::kWeightBits == 4 && !kLarge ? 195 * 1024 : kMostSharedBytes;
-  static constexpr int kStages = std::min(14, (kSharedBytes - kOtherBytes) / kStageBytes);
+  static constexpr int kStages = std::min(14, (kMostSharedBytes - kOtherBytes) / kStageBytes);
   using StageRing = Ring<kStages>;
   using WorkRing = Ring<kWorkSlots>;
 
@@ -176,16 +175,16 @@ class Block {
     const Pass& pass = job.passes[work.pass];
     const typename Weights::Loader loader(pass, work);
     const int steps = pass.steps;
+    const int in_flight = pass.stages_in_flight;
     const bool holds_back = has_share && steps <= kStages;
     const typename StageRing::Cursor first = at;
     uint32_t ticket = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       if (!holds_back && step == max(steps - 2, 0)) ticket = draw_ticket(job);
-      throttle.await_room(stage_ring_, pass.stages_in_flight);
+      throttle.await_room(stage_ring_, in_flight);
       stage_ring_.await_free(at);
-      loader.load(weights_[at.slot], step, stage_ring_.expect(at, loader.bytes()));
-      stage_ring_.filled(at);
+      loader.load(weights_[at.slot], step, stage_ring_.filled_after(at, loader.bytes()));
     }
     if (!holds_back) return ticket;
     stage_ring_.await_full(first);
@@ -326,7 +325,6 @@ constexpr Kernel kernel_for() {
           B::Tile::kRun,
           B::Tile::kTokens,
           B::Tile::kDepth,
-          Weights::Loader::kLines * Weights::Loader::kBoxBytes,
           Weights::Loader::kBoxBytes,
           B::Tile::kSlabs == 1,
           B::Tokens::kBoxRows,

@@ -2,7 +2,7 @@
 //
 // Every partial sum is multiplied by its token's scale. With tokens as the N dimension a thread would read dozens of
 // those in every stage, which takes longer than the multiplies. Here a team has 64 tokens and a thread has two, and
-// each slab is 128 rows of the weights. The teams take turns: one adds its partial sums while the other multiplies.
+// each slab is 128 rows of the weights.
 #pragma once
 
 #include "cuda/sm90/swapped_epilogue.cuh"
@@ -27,14 +27,10 @@ struct SwappedFp8Weights {
   class Multiplier {
    public:
     __device__ __forceinline__ Multiplier(const Pass& pass, const Work& work, int team, int thread)
-        : pass_(pass),
-          team_(team),
-          takes_turns_(uniform(work.rows) > kMmaRows),
-          first_scale_(scale_place(Output::token_of(thread))) {
+        : pass_(pass), team_(team), first_scale_(scale_place(Output::token_of(thread))) {
       const int output = max(Tile::output_of(pass, work.block, lane() % kRuns * kRunRows), 0);
       row_scales_ = row_scales(pass.gemm.weights, work.expert, output).scales;
       read_scales(0);
-      give_turn(team == 1);
     }
 
     // kWidth is the number of weight rows.
@@ -50,7 +46,6 @@ struct SwappedFp8Weights {
         const uint64_t a = tokens + team_ * kMmaRows * kLineBytes / 16;
         const uint64_t b = describe(stage.lines[0]) + slab * kSlabRows * kLineBytes / 16;
         fence_sums<kSlabRows / 2>(partial_);
-        await_turn();
         cute::warpgroup_arrive();
 #pragma unroll
         for (int k = 0; k < 4; ++k) {
@@ -58,7 +53,6 @@ struct SwappedFp8Weights {
           Wgmma<__nv_fp8_e4m3, kSlabRows>::run(partial_, a + offset, b + offset, k > 0);
         }
         cute::warpgroup_commit_batch();
-        give_turn(slab + 1 < kSlabs || team_ == 0 || step + 1 < pass_.steps);
         if (slab == 0 && step == 0) [[unlikely]]
           scale_ = widened_scale();
         float factors[kSlabRuns][2];
@@ -71,7 +65,7 @@ struct SwappedFp8Weights {
             cute::warpgroup_fence_operand(factors[run][token]);
           }
         }
-        // These branches also keep ptxas from moving the factors past the wait.
+        // These branches also keep ptxas from moving the shuffles past the wait.
         if (slab == 0 && step % 2 == 0) read_scales(step + 2);
         if (slab == kSlabs - 1) scale_ = step % 2 == 0 ? __shfl_down_sync(kAllLanes, scale_, kRuns) : widened_scale();
         cute::warpgroup_wait<0>();
@@ -102,20 +96,8 @@ struct SwappedFp8Weights {
       return scales_whole_rows(weights) ? 1.F : widened(next_scale_, weights.scales.first.dtype);
     }
 
-    // These are predicated, since a branch between two multiplies could make ptxas serialise them.
-    __device__ __forceinline__ void await_turn() const {
-      asm volatile("{ .reg .pred now; setp.ne.b32 now, %1, 0; @now bar.sync %0, %2; }" ::"r"(kTurnBarrier + team_),
-                   "r"(static_cast<int>(takes_turns_)), "n"(Tile::kMathThreads));
-    }
-    __device__ __forceinline__ void give_turn(bool now) const {
-      asm volatile(
-          "{ .reg .pred now; setp.ne.b32 now, %1, 0; @now bar.arrive %0, %2; }" ::"r"(kTurnBarrier + 1 - team_),
-          "r"(static_cast<int>(takes_turns_ && now)), "n"(Tile::kMathThreads));
-    }
-
     const Pass& pass_;
     int team_;
-    bool takes_turns_;
     unsigned first_scale_;  // the place of this thread's first token
     const void* row_scales_;
     uint32_t next_scale_ = 0;

@@ -6,10 +6,9 @@
 
 namespace moesaic::cuda::sm90 {
 
-// The barriers of a block. That of __syncthreads() is 0, and each team has its own of the last two kinds.
+// The barriers of a block. That of __syncthreads() is 0, and the teams have one each.
 inline constexpr int kMathBarrier = 1;
 inline constexpr int kTeamBarrier = 2;
-inline constexpr int kTurnBarrier = 4;
 
 __device__ __forceinline__ void sync_team(unsigned math_thread) {
   sync_threads(kTeamBarrier + math_thread / kWarpgroupSize, kWarpgroupSize);
@@ -30,7 +29,7 @@ struct TileShape {
   // Where gate and up are the two halves of the weights, the tile's rows alternate between them in runs, so that one
   // thread gets both: in its two slabs, or in the two rows that it has of its one.
   static constexpr int kRun = kSlabs == 1 ? 8 : kMmaRows;
-  static_assert(kTeams <= 2 && kSlabs <= 2 && kTokens % 32 == 0);
+  static_assert(kSlabs <= 2 && kTokens % 32 == 0);
 
   using Sums = float[kSlabs][kTokens / 2];
 

@@ -13,7 +13,6 @@ namespace moesaic::cuda::sm90 {
 template <class Tile, int kBits, Major kMajor = Major::K>
 class WeightLoader {
  public:
-  static constexpr int kWeightBits = kBits;
   // Two slabs a team come one by one. With one, a single box has the whole tile and interleaves its runs.
   static constexpr int kBoxRows = Tile::kSlabs == 1 ? Tile::kRows : kMmaRows;
   static constexpr int kBoxBytes = std::min(kLineBytes, Tile::kDepth* kBits / 8);
