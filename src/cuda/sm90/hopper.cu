@@ -142,12 +142,6 @@ void use_form(Run& run, Job& job, RowForm form) {
   convert_rows(run, form, in, first.gemm.in, first.input_scales);
 }
 
-template <class Head = QueueHead>
-__global__ void write_head(Head* head) {
-  await_previous_kernel();
-  *head = {1, 2, 3};
-}
-
 // Lays out a job for these products and launches it. `job` comes with its small batch, if it has one.
 void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
   const Gemm& first = **products.begin();
@@ -180,7 +174,6 @@ void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
     if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
     most_tiles += most_groups * pass.blocks;
   }
-  if constexpr (kForSanitizer) launch(run, write_head<>, {dim3(1), 1}, job.head);
   kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, places)));
 }
 
