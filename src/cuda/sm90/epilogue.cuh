@@ -3,8 +3,8 @@
 //   sums * factor + bias --activation in fp32--> round, transpose (stmatrix) --> staging[token][output] --> stores
 //
 // Few warps run this, mostly while the tensor cores wait, and instructions that miss their cache cost more than those
-// that run. So the two usual cases, plain sums and SwiGLU, each get an unrolled copy without branches. The copies that
-// have all the options loop over the chunks of tokens instead, which keeps them short.
+// that run. So the two usual cases, plain sums and SwiGLU, each get a copy without options. Only ungated activations
+// loop over the chunks of tokens: a gated loop keeps all the sums alive, and spills.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
