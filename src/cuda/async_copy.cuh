@@ -1,4 +1,4 @@
-// Copies from global to shared memory that pass through no register.
+// Loads from global memory that pass through no register.
 #pragma once
 
 #include "cuda/element.cuh"
@@ -7,6 +7,11 @@ namespace moesaic::cuda {
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// L2 is coherent, so this is safe while an earlier kernel may still be writing.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Starts to copy kBytes aligned bytes, 8 or 16, or else zeros.

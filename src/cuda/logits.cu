@@ -104,9 +104,7 @@ __global__ void __launch_bounds__(kMostSegments* kWarpSize)
   const Element* x = step.x.row<Element>(token) + begin;
   const int router_depth = lane / 4 < experts ? depth : 0;
   const int x_depth = token < step.out.rows ? depth : 0;
-  // L2 is coherent, so this is safe while an earlier kernel may still be writing.
-  for (int at = lane % 4 * 32; at < router_depth; at += 128)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(router + at));
+  for (int at = lane % 4 * 32; at < router_depth; at += 128) prefetch_to_l2(router + at);
   await_previous_kernel();
 
   float sums[4] = {};

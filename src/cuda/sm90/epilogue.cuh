@@ -2,9 +2,7 @@
 //
 //   sums * factor + bias --activation in fp32--> round, transpose (stmatrix) --> staging[token][output] --> stores
 //
-// Few warps run this, mostly while the tensor cores wait, and instructions that miss their cache cost more than those
-// that run. So the two usual cases, plain sums and SwiGLU, each get a copy without options. Only ungated activations
-// loop over the chunks of tokens: a gated loop keeps all the sums alive, and spills.
+// Only ungated activations loop over the chunks of tokens: a gated loop keeps all the sums alive, and spills.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -13,6 +11,7 @@
 #include "cuda/element.cuh"
 #include "cuda/sm90/row_forms.cuh"
 #include "cuda/sm90/row_terms.cuh"
+#include "cuda/sm90/stores.cuh"
 
 namespace moesaic::cuda::sm90 {
 
@@ -53,14 +52,9 @@ class Epilogue {
         terms[i] = {__shfl_sync(kAllLanes, own.factor, source), __shfl_sync(kAllLanes, own.addend, source)};
       }
     }
-    const bool activated = gemm_.activated;
-    if (!activated || gemm_.preactivations)
-      store_rows<false>(sums, terms, activated ? gemm_.preactivations : gemm_.out);
-    if (pass_.is_swiglu) [[likely]] {
-      store_gated<false>(sums, terms);
-    } else if (activated) [[unlikely]] {
-      gemm_.activation.gated ? store_gated<true>(sums, terms) : store_rows<true>(sums, terms, gemm_.out);
-    }
+    choose_stores(
+        pass_, [&](auto activates, const Matrix& out) { store_rows<activates>(sums, terms, out); },
+        [&](auto has_options) { store_gated<has_options>(sums, terms); });
   }
 
  private:

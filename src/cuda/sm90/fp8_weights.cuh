@@ -73,22 +73,18 @@ struct Fp8Weights {
     // A warp's rows in one run share their scales, and each lane keeps those of one of the next 32 stages.
     __device__ __forceinline__ void read_scales(int step) {
       const WeightStack& weights = pass_.gemm.weights;
-      const int block = min(step + lane(), static_cast<int>(weights.scales.first.columns) - 1);
       const int output = RowTerms<Fp8Weights>::output_of_lane(pass_, work_, unhoistable(thread_));
       const auto own = bit_cast<uint64_t>(row_scales(weights, work_.expert, output).scales);
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
         const auto* row = bit_cast<const void*>(__shfl_sync(kAllLanes, own, run * 8 * Tile::kSlabs));
-        scales_[run] = __uint_as_float(load_bits(row, weights.scales.first.dtype, block));
+        scales_[run] = __uint_as_float(load_block_scale(weights, row, step + lane()));
       }
     }
 
     // Left until the first multiplies are under way, since it waits for the loads.
     __device__ __forceinline__ void widen_scales() {
-      const WeightStack& weights = pass_.gemm.weights;
-      for (float& scale : scales_) {
-        scale = scales_whole_rows(weights) ? 1.F : widened(__float_as_uint(scale), weights.scales.first.dtype);
-      }
+      for (float& scale : scales_) scale = widened_block_scale(pass_.gemm.weights, __float_as_uint(scale));
     }
 
     const Pass& pass_;

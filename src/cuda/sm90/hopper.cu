@@ -61,11 +61,14 @@ const Kernel& find_kernel(TileSize size, const Gemm& gemm) {
   return gemm.in.dtype == DType::kBFloat16 ? find(__nv_bfloat16{}) : find(__half{});
 }
 
+// How many groups of rows a product would have under `kernel`, if the routing were even.
+int64_t likely_groups(const Kernel& kernel, const Gemm& gemm) {
+  return std::max(std::min<int64_t>(gemm.out.rows, gemm.experts), gemm.out.rows / kernel.tokens);
+}
+
 // The work of each multiprocessor under `kernel`, counted in its longest tiles.
 float waves_of(const Kernel& kernel, Products products, int multiprocessors) {
-  const Gemm& first = **products.begin();
-  const auto rows = static_cast<float>(first.out.rows);
-  const float groups = std::max(std::min<float>(rows, first.experts), rows / kernel.tokens);
+  const auto groups = static_cast<float>(likely_groups(kernel, **products.begin()));
   float work = 0;
   float longest = 0;
   for (const Gemm* gemm : products) {
@@ -106,7 +109,7 @@ TileSize choose_tile(Products products, int multiprocessors) {
 // A multiprocessor can load only so fast, so where there are few tiles they are made thinner until all have a share.
 int rows_to_use(const Kernel& kernel, const Gemm& gemm, int multiprocessors) {
   const int64_t outputs = gemm.weights.outputs;
-  const int64_t groups = std::max(std::min<int64_t>(gemm.out.rows, gemm.experts), gemm.out.rows / kernel.tokens);
+  const int64_t groups = likely_groups(kernel, gemm);
   const int64_t waves = ceil_div(groups * ceil_div(outputs, kernel.rows), multiprocessors);
   if (waves > 2 || !kernel.has_one_box) return kernel.rows;
   const int64_t rows = round_up(ceil_div(outputs, waves * multiprocessors / groups), 2 * kernel.run);

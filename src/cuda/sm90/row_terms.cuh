@@ -33,6 +33,17 @@ __device__ __forceinline__ float widened(uint32_t bits, DType dtype) {
   return dtype == DType::kFloat16 ? from_fp16(bits) : dtype == DType::kFloat8E8M0 ? from_e8m0(bits) : from_e4m3(bits);
 }
 
+// The same two steps for the scale of a block in a row of `weights.scales`. Past the last block it is the last one's,
+// and it is 1 if RowTerms applies it.
+__device__ __forceinline__ uint32_t load_block_scale(const WeightStack& weights, const void* row, int block) {
+  const Matrix& scales = weights.scales.first;
+  return load_bits(row, scales.dtype, min(block, static_cast<int>(scales.columns) - 1));
+}
+
+__device__ __forceinline__ float widened_block_scale(const WeightStack& weights, uint32_t bits) {
+  return scales_whole_rows(weights) ? 1.F : widened(bits, weights.scales.first.dtype);
+}
+
 // Made by each math thread before a tile's multiplies, during which the loads arrive. A lane loads for one row.
 template <class Weights>
 class RowTerms {

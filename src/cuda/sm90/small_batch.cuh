@@ -12,7 +12,7 @@ namespace moesaic::cuda::sm90 {
 
 class SmallBatchTables {
  public:
-  // One warp starts the routing's input and the tokens on their way to L2. That is safe while an earlier kernel runs.
+  // One warp starts the routing's input and the tokens on their way to L2.
   static __device__ __forceinline__ void prefetch(const Job& job) {
     const auto rows_of = [](const Matrix& matrix) {
       const int64_t size = element_size(matrix.dtype);

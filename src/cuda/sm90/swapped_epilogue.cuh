@@ -9,6 +9,7 @@
 #include "core/activation.h"
 #include "cuda/sm90/row_forms.cuh"
 #include "cuda/sm90/row_terms.cuh"
+#include "cuda/sm90/stores.cuh"
 
 namespace moesaic::cuda::sm90 {
 
@@ -42,13 +43,9 @@ class SwappedEpilogue {
   __device__ __forceinline__ void store(Sums& sums, const RowTerms<Weights>& terms, bool /*has_sums*/) const {
     if (terms.exist(pass_)) apply(terms, sums);
     if (uniform(work_.rows - first_token()) <= 0) return;
-    const bool activated = gemm_.activated;
-    if (!activated || gemm_.preactivations) store_rows<false>(sums, activated ? gemm_.preactivations : gemm_.out);
-    if (pass_.is_swiglu) [[likely]] {
-      store_gated<false>(sums);
-    } else if (activated) [[unlikely]] {
-      gemm_.activation.gated ? store_gated<true>(sums) : store_rows<true>(sums, gemm_.out);
-    }
+    choose_stores(
+        pass_, [&](auto activates, const Matrix& out) { store_rows<activates>(sums, out); },
+        [&](auto has_options) { store_gated<has_options>(sums); });
   }
 
  private:

@@ -86,14 +86,11 @@ struct SwappedFp8Weights {
     static_assert(2 * kRuns == kWarpSize);
 
     __device__ __forceinline__ void read_scales(int step) {
-      const Matrix& scales = pass_.gemm.weights.scales.first;
-      next_scale_ =
-          load_bits(row_scales_, scales.dtype, min(step + lane() / kRuns, static_cast<int>(scales.columns) - 1));
+      next_scale_ = load_block_scale(pass_.gemm.weights, row_scales_, step + lane() / kRuns);
     }
 
     [[nodiscard]] __device__ __forceinline__ float widened_scale() const {
-      const WeightStack& weights = pass_.gemm.weights;
-      return scales_whole_rows(weights) ? 1.F : widened(next_scale_, weights.scales.first.dtype);
+      return widened_block_scale(pass_.gemm.weights, next_scale_);
     }
 
     const Pass& pass_;

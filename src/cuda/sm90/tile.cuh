@@ -33,6 +33,8 @@ struct TileShape {
 
   using Sums = float[kSlabs][kTokens / 2];
 
+  static __device__ __forceinline__ bool has_halves(const Pass& pass) { return pass.pair_stride == kRun; }
+
   // Row `row` of the tile computes output first_output() + offset_of(row). Each bit of `row` adds its own part.
   static __device__ __forceinline__ int first_output(const Pass& pass, int block) { return block * pass.block_stride; }
   static __device__ __forceinline__ int offset_of(const Pass& pass, unsigned row) {
@@ -42,7 +44,7 @@ struct TileShape {
   // That output, or -1 for a row that is not used or is past the end of the weights.
   static __device__ __forceinline__ int output_of(const Pass& pass, int block, unsigned row) {
     const uint32_t output = first_output(pass, block) + offset_of(pass, row);
-    const uint32_t to_up = pass.pair_stride == kRun && (row & kRun) == 0 ? pass.run_stride : 0;  // from a gate
+    const uint32_t to_up = has_halves(pass) && (row & kRun) == 0 ? pass.run_stride : 0;  // from a gate
     const bool exists = (row < pass.rows) & (output + to_up < static_cast<uint32_t>(pass.gemm.weights.outputs));
     return exists ? static_cast<int>(output) : -1;
   }

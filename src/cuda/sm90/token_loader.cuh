@@ -142,6 +142,7 @@ class TokenLoader {
   }
 
   __device__ __forceinline__ void copy_scales(Scales& scales, int step) const {
+    static_assert(kTurnTakers == 1, "all the threads share each stage's scales");
 #pragma unroll
     for (int turn = 0; turn < kScaleTurns; ++turn) {
       const int token = turn * kThreads + thread_;

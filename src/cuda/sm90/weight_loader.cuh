@@ -26,7 +26,7 @@ class WeightLoader {
   __device__ __forceinline__ WeightLoader(const Pass& pass, const Work& work)
       : map_(&pass.weight_map),
         expert_(work.expert),
-        pairs_runs_(Tile::kSlabs == 1 && pass.pair_stride == Tile::kRun),
+        pairs_runs_(Tile::kSlabs == 1 && Tile::has_halves(pass)),
         hint_(static_cast<uint64_t>(work.sole_group ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL)) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
