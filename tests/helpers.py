@@ -177,6 +177,8 @@ def check_gradients(operator, device, inputs, typical=0.0, roundings=1):
         size = typical + (truth.square().mean().sqrt().item() if truth.numel() else 0)
         # A token has only a few of these, each of them a long sum that cancels.
         shape = (-1,) if name in ("weights", "logits") else truth.shape
+        if name in ("w1", "w2") and 0 < truth.shape[2] < 8:  # so short a row leaves the plain error to luck
+            shape = (len(truth), truth.shape[1] * truth.shape[2])
         trio = (t.reshape(shape) for t in (actual[name], truth, plain[name]))
         assert_within_bound(*trio, typical=size, roundings=roundings, dtype=inputs["x"].dtype, name=name)
         if name in ("w1", "w2", "b1", "b2") and truth.numel():

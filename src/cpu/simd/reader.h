@@ -113,6 +113,10 @@ class Reader {
     return by_lane(scales_.zeros, row, chunk);
   }
 
+  // A chunk's numbers less their zero points, by phase.
+  MOESAIC_INLINE void decode(Codes codes, int64_t row, int64_t chunk, Floats (&phases)[kPhases]) const {
+    apply<false>(codes, phases, [&](const float* values) { return by_lane(values, row, chunk); });
+  }
   // The weights that a chunk stands for, by phase.
   MOESAIC_INLINE void dequantise(Codes codes, int64_t row, int64_t chunk, Floats (&phases)[kPhases]) const {
     apply(codes, phases, [&](const float* values) { return by_lane(values, row, chunk); });
@@ -128,7 +132,7 @@ class Reader {
  private:
   static constexpr int64_t kChunkBytes = sizeof(Codes);
 
-  template <class Select>
+  template <bool kScales = true, class Select>
   MOESAIC_INLINE void apply(Codes codes, Floats (&phases)[kPhases], const Select& select) const {
     MOESAIC_UNROLL
     for (int i = 0; i < kPhases; ++i) phases[i] = encoding_.phase(codes, i);
@@ -138,6 +142,8 @@ class Reader {
         MOESAIC_UNROLL
         for (Floats& phase : phases) phase -= zero;
       }
+    }
+    if constexpr (Encoding::kScaled && kScales) {
       const Floats scale = select(scales_.scales);
       MOESAIC_UNROLL
       for (Floats& phase : phases) phase *= scale;
