@@ -6,6 +6,9 @@
 // j + kPhases / 2 together, as bf16, and integer_pair() the same as 16-bit multiples of kIntegerUnit.
 #pragma once
 
+#include <algorithm>
+#include <ranges>
+
 #include "core/formats.h"
 #include "cpu/simd/arithmetic.h"
 
@@ -111,6 +114,13 @@ struct Quantised : Packed<Codec> {
 
   static constexpr float kIntegerUnit = 0x1p-9F;
   [[nodiscard]] static MOESAIC_INLINE Words integer_pair(Words codes, int index) {
+    static_assert(std::ranges::all_of(std::views::iota(0U, 16U),
+                                      [](uint32_t code) {
+                                        const float doubled = 2 * Codec::decode(code);
+                                        return doubled ==
+                                               static_cast<float>(std::clamp(static_cast<int>(doubled), -16, 16));
+                                      }),
+                  "a code must be a small multiple of a half");
     const Bytes nibbles = bit_cast<Bytes>(codes >> (4 * (index % 2))) & 15;
     const auto doubled =
         bit_cast<Shorts>(look_up_bytes(nibbles, [](int code) { return static_cast<int>(2 * Codec::decode(code)); }));
