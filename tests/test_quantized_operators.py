@@ -58,9 +58,10 @@ def test_an_fp8_nan_reaches_its_own_output_only(device, rows):
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "int4+zeros", "int8"])
 @pytest.mark.parametrize("size", [2.0**-100, 1, 2.0**70])
 @pytest.mark.parametrize("outlier", [1, 2**6, 2**8, 2**12, 2**20])
-def test_an_outlier_with_zero_weights_costs_its_neighbours_nothing(device, scheme, size, outlier):
+@pytest.mark.parametrize("apart", [2, 40])
+def test_an_outlier_with_zero_weights_costs_its_neighbours_nothing(device, scheme, size, outlier, apart):
     a, w = torch.randn(3, 128) * size, torch.randn(2, 64, 128)
-    a[:, 5::40], w[..., 5::40] = outlier * size, 0
+    a[:, 5::apart], w[..., 5::apart] = outlier * size, 0
     b = quantize(w.bfloat16(), scheme).mT
     check("grouped_gemm", device, {"a": a.bfloat16(), "b": b, "counts": torch.tensor([1, 2])})
 

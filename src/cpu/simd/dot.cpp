@@ -6,9 +6,6 @@
 //
 // Weights go from the cache to registers and are stored nowhere. The 4 rows come from the quarters of a
 // block, so that memory sees four long streams however short a row is.
-#include <algorithm>
-
-#include "cpu/simd/fixed_point.h"
 #include "cpu/simd/method.h"
 
 namespace moesaic::cpu::MOESAIC_ISA {
@@ -64,16 +61,11 @@ class DotTile {
       MOESAIC_UNROLL
       for (int i = 0; i < kAtOnce; ++i) __builtin_prefetch(reader_.address(first + i, chunk) + kNearBytes);
     }
-    const auto weight = [&](int i, auto operand) { return Arithmetic::operand(reader_.encoding(), codes[i], operand); };
+    const auto weight = [&](int i, int operand) { return Arithmetic::operand(reader_.encoding(), codes[i], operand); };
 
     if constexpr (Encoding::kScaled) {
       Floats unscaled[kAtOnce][kRows] = {};
-      if constexpr (std::is_same_v<Arithmetic, FixedPointArithmetic<Encoding>>) {
-        static_assert(kAtOnce == 1);
-        Arithmetic::template multiply<kGroup<Encoding>>(codes[0], rows, unscaled[0]);
-        if (reader_.has_zeros()) [[unlikely]]
-          Arithmetic::template subtract<kGroup<Encoding>>(reader_.zeros(first, chunk), rows, unscaled[0]);
-      } else if (reader_.has_zeros()) [[unlikely]] {
+      if (reader_.has_zeros()) [[unlikely]] {
         // As a sum of their own, the zero points would cancel badly against a large input.
         Floats phases[kAtOnce][Encoding::kPhases];
         MOESAIC_UNROLL
@@ -177,20 +169,11 @@ void multiply_block(const BlockProduct& product) {
   }
 }
 
-template <class Encoding, class Arithmetic>
-Method method_of() {
-  return staged_for<Arithmetic, Encoding::kPhases>(kGroup<Encoding>, multiply_block<Encoding, Arithmetic>);
-}
-
 }  // namespace
 
-Method dot_method(const WeightStack& weights, bool in_bf16, std::span<const Row> rows) {
-  Method method = with_encoding(weights, in_bf16, [&]<class Encoding, class Arithmetic>(Encoding, Arithmetic) {
-    if constexpr (HasIntegers<Encoding>) {
-      if (in_bf16 && !rows.empty() && std::ranges::all_of(rows, suits_fixed_point))
-        return method_of<Encoding, FixedPointArithmetic<Encoding>>();
-    }
-    return method_of<Encoding, Arithmetic>();
+Method dot_method(const WeightStack& weights, bool in_bf16) {
+  Method method = with_encoding(weights, in_bf16, []<class Encoding, class Arithmetic>(Encoding, Arithmetic) {
+    return staged_for<Arithmetic, Encoding::kPhases>(kGroup<Encoding>, multiply_block<Encoding, Arithmetic>);
   });
   method.strip_outputs = kStripOutputs;
   method.granule = 16;

@@ -3,11 +3,8 @@
 // A chunk is kPhases * kLanes consecutive weights of a stored row, and lane i of its Codes holds the
 // weights from kPhases * i on. phase(codes, j) is weight j of every lane, so decoding never moves data
 // between lanes, and one scale serves a lane in all phases. pair(codes, j) is the phases j and
-// j + kPhases / 2 together, as bf16, and integer_pair() the same as 16-bit multiples of kIntegerUnit.
+// j + kPhases / 2 together, as bf16.
 #pragma once
-
-#include <algorithm>
-#include <ranges>
 
 #include "core/formats.h"
 #include "cpu/simd/arithmetic.h"
@@ -111,21 +108,6 @@ struct Quantised : Packed<Codec> {
                       look_up_bytes(nibbles, [](int code) { return bit_cast<uint32_t>(Codec::decode(code)) >> 24; }),
                       index / 2);
   }
-
-  static constexpr float kIntegerUnit = 0x1p-9F;
-  [[nodiscard]] static MOESAIC_INLINE Words integer_pair(Words codes, int index) {
-    static_assert(std::ranges::all_of(std::views::iota(0U, 16U),
-                                      [](uint32_t code) {
-                                        const float doubled = 2 * Codec::decode(code);
-                                        return doubled ==
-                                               static_cast<float>(std::clamp(static_cast<int>(doubled), -16, 16));
-                                      }),
-                  "a code must be a small multiple of a half");
-    const Bytes nibbles = bit_cast<Bytes>(codes >> (4 * (index % 2))) & 15;
-    const auto doubled =
-        bit_cast<Shorts>(look_up_bytes(nibbles, [](int code) { return static_cast<int>(2 * Codec::decode(code)); }));
-    return bit_cast<Words>(index < 2 ? doubled << 8 : doubled & 0xff00);
-  }
 #else
   [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) {
     const Words low = codes >> (4 * index);
@@ -157,11 +139,6 @@ struct Quantised<Codec<Format::kInt8>> : Packed<Codec<Format::kInt8>> {
 #ifdef __AVX512BF16__
   [[nodiscard]] static MOESAIC_INLINE Words pair(Words codes, int index) {
     return bit_cast<Words>(phase(codes, index)) >> 16 | bit_cast<Words>(phase(codes, index + 2));
-  }
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-  static constexpr float kIntegerUnit = 1;
-  [[nodiscard]] static MOESAIC_INLINE Words integer_pair(Words codes, int index) {
-    return bit_cast<Words>(_mm256_srai_epi16(bit_cast<__m256i>(index == 0 ? codes << 8 : codes), 8));
   }
 #endif
 };

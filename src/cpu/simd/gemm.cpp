@@ -34,8 +34,8 @@ class Plan {
   [[nodiscard]] int64_t most_rows() const { return smaller(kMostRows, larger(step_.out.rows, 1)); }
 
   // Changes only after powers of two, so that Buffers can try them all.
-  [[nodiscard]] Method method(int64_t rows, std::span<const Row> whole_batch = {}) const {
-    if (rows <= most_dot_rows_) return dot_method(step_.weights, in_bf16_, whole_batch);
+  [[nodiscard]] Method method(int64_t rows) const {
+    if (rows <= most_dot_rows_) return dot_method(step_.weights, in_bf16_);
     int64_t bound = 1;
     while (bound < rows) bound *= 2;
     return panel_method(step_.weights, in_bf16_, has_chunks_, bound);
@@ -148,6 +148,11 @@ class Worker {
  private:
   void stage(const Task& task) {
     staged_row_ = task.first_row;
+    method_ = plan_.method(task.rows);
+    batch_.rows = task.rows;
+    batch_.group = method_.group;
+    batch_.vectors = round_up(step_.weights.inputs, method_.chunk) / (method_.depth * kLanes);
+    sums_.stride = Buffers::sums_stride(plan_, method_);
     for (int64_t first = 0; first < task.rows; first += kStagedRows) {
       const int64_t count = smaller(kStagedRows, task.rows - first);
       Row rows[kStagedRows];
@@ -155,17 +160,8 @@ class Worker {
         const int64_t row = task.first_row + first + i;
         rows[i] = Row(step_.in, step_.slots != nullptr ? step_.slots[row] / step_.top_k : row);
       }
-      if (first == 0) use(plan_.method(task.rows, std::span(rows, count == task.rows ? count : 0)), task.rows);
       method_.stage(rows, first, count, batch_);
     }
-  }
-
-  void use(const Method& method, int64_t rows) {
-    method_ = method;
-    batch_.rows = rows;
-    batch_.group = method.group;
-    batch_.vectors = round_up(step_.weights.inputs, method.chunk) / (method.depth * kLanes);
-    sums_.stride = Buffers::sums_stride(plan_, method);
   }
 
   void multiply(const BlockWalk& walk, const BlockWalk& next) {

@@ -1,8 +1,6 @@
 // A way to multiply a batch of rows by blocks of weights. gemm.cpp drives whichever suits the batch.
 #pragma once
 
-#include <span>
-
 #include "cpu/simd/reader.h"
 #include "cpu/simd/row.h"
 #include "cpu/simd/transpose.h"
@@ -99,9 +97,8 @@ MOESAIC_INLINE void with_count(int64_t count, const Visitor& visit) {
   visit(std::integral_constant<int, kMost>());
 }
 
-// For few rows, and weights whose chunks run along the inputs. Given all the batch's `rows`, it may find a faster
-// way with the same buffers.
-Method dot_method(const WeightStack& weights, bool in_bf16, std::span<const Row> rows);
+// For few rows, and weights whose chunks run along the inputs.
+Method dot_method(const WeightStack& weights, bool in_bf16);
 // The most rows for which that beats panel_method(). A power of two.
 int64_t most_dot_rows(const WeightStack& weights, bool in_bf16);
 
