@@ -109,13 +109,10 @@ class Reader {
   [[nodiscard]] MOESAIC_INLINE Floats scales(int64_t row, int64_t chunk) const {
     return by_lane(scales_.scales, row, chunk);
   }
-  [[nodiscard]] MOESAIC_INLINE Floats zeros(int64_t row, int64_t chunk) const {
-    return by_lane(scales_.zeros, row, chunk);
-  }
 
   // A chunk's numbers less their zero points, by phase.
   MOESAIC_INLINE void decode(Codes codes, int64_t row, int64_t chunk, Floats (&phases)[kPhases]) const {
-    apply<false>(codes, phases, [&](const float* values) { return by_lane(values, row, chunk); });
+    decode_with(codes, phases, [&](const float* values) { return by_lane(values, row, chunk); });
   }
   // The weights that a chunk stands for, by phase.
   MOESAIC_INLINE void dequantise(Codes codes, int64_t row, int64_t chunk, Floats (&phases)[kPhases]) const {
@@ -132,18 +129,21 @@ class Reader {
  private:
   static constexpr int64_t kChunkBytes = sizeof(Codes);
 
-  template <bool kScales = true, class Select>
-  MOESAIC_INLINE void apply(Codes codes, Floats (&phases)[kPhases], const Select& select) const {
+  template <class Select>
+  MOESAIC_INLINE void decode_with(Codes codes, Floats (&phases)[kPhases], const Select& select) const {
     MOESAIC_UNROLL
     for (int i = 0; i < kPhases; ++i) phases[i] = encoding_.phase(codes, i);
-    if constexpr (Encoding::kScaled) {
-      if (has_zeros()) {
-        const Floats zero = select(scales_.zeros);
-        MOESAIC_UNROLL
-        for (Floats& phase : phases) phase -= zero;
-      }
+    if (Encoding::kScaled && has_zeros()) {
+      const Floats zero = select(scales_.zeros);
+      MOESAIC_UNROLL
+      for (Floats& phase : phases) phase -= zero;
     }
-    if constexpr (Encoding::kScaled && kScales) {
+  }
+
+  template <class Select>
+  MOESAIC_INLINE void apply(Codes codes, Floats (&phases)[kPhases], const Select& select) const {
+    decode_with(codes, phases, select);
+    if constexpr (Encoding::kScaled) {
       const Floats scale = select(scales_.scales);
       MOESAIC_UNROLL
       for (Floats& phase : phases) phase *= scale;
