@@ -44,6 +44,31 @@ def test_every_code_decodes_exactly(device, element, dtype):
     assert torch.equal(actual.cpu(), b.dequantize(dtype)[0])
 
 
+@pytest.mark.parametrize("element, zero", [("fp4", 0), ("int4", 8)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=name_of)
+@pytest.mark.parametrize("binades", [1, 8, 12, 24])
+def test_a_lone_row_loses_no_bit_beside_larger_inputs(device, element, zero, dtype, binades):
+    """Each output is one input times one code."""
+    experts, size = 32, 160
+    a = torch.randn(experts, size) * 2.0 ** -torch.randint(binades, (experts, size))
+    a[:2, ::8] = torch.tensor([[1.0], [-1.0]]) * (8 - 4 * torch.finfo(dtype).eps)  # the ends of a binade
+    codes = torch.full((experts, size, size), zero, dtype=torch.uint8)
+    codes.diagonal(dim1=1, dim2=2).random_(16)
+    data = codes[..., ::2] | codes[..., 1::2] << 4
+    b = QuantizedWeight(data, element, torch.ones(experts, size, size // 32).bfloat16(), block_columns=32).mT
+    actual = moesaic.grouped_gemm(**to(device, {"a": a.to(dtype), "b": b, "counts": torch.ones(experts).long()}))
+    assert torch.equal(actual.cpu(), a.to(dtype) * b.dequantize(dtype).diagonal(dim1=1, dim2=2))
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "int4"])
+def test_a_lone_row_passes_on_infinity_and_nan(device, scheme):
+    a = torch.randn(3, 128)
+    a[:, 70] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    b = moesaic.quantize(torch.ones(3, 64, 128).bfloat16(), scheme).mT
+    y = moesaic.grouped_gemm(**to(device, {"a": a.bfloat16(), "b": b, "counts": torch.ones(3).long()}))
+    assert y[0].isposinf().all() and y[1].isneginf().all() and y[2].isnan().all()
+
+
 @pytest.mark.parametrize("rows", [1, 40])
 def test_an_fp8_nan_reaches_its_own_output_only(device, rows):
     data = torch.full((1, 128, 128), 0x38, dtype=torch.uint8)  # ones

@@ -6,6 +6,7 @@
 //
 // Weights go from the cache to registers and are stored nowhere. The 4 rows come from the quarters of a
 // block, so that memory sees four long streams however short a row is.
+#include "cpu/simd/digits.h"
 #include "cpu/simd/method.h"
 
 namespace moesaic::cpu::MOESAIC_ISA {
@@ -22,6 +23,20 @@ constexpr int kGroup = Encoding::kScaled ? 4
                        : kRegisters < 32 ? 2
                                          : 6;
 
+// A row that is alone in its group may have digits, which take the place of a second row.
+template <class Encoding>
+using LoneRow = Digits<Encoding, kGroup<Encoding>>;
+
+template <class Encoding, class Arithmetic>
+void stage_group(const Row* rows, int64_t first, int64_t count, const Batch& batch) {
+  stage_rows<Arithmetic, Encoding::kPhases>(rows, first, count, batch);
+  if constexpr (LoneRow<Encoding>::kExist) {
+    static_assert(kGroup<Encoding> == kStagedRows);
+    for (int64_t vector = 0; count == 1 && vector < batch.vectors; vector += Encoding::kPhases)
+      LoneRow<Encoding>::stage(batch.at(first, vector), batch.at(first + 1, vector));
+  }
+}
+
 template <class Encoding, class Arithmetic, int kRows>
 class DotTile {
  public:
@@ -31,9 +46,13 @@ class DotTile {
 
   template <bool kWhole>
   MOESAIC_INLINE void add_chunk(const Words* rows, int64_t chunk) {
+    rows += chunk * kOperands * kGroup<Encoding>;
+    if constexpr (kRows == 1 && LoneRow<Encoding>::kExist) {
+      if (!reader_.has_zeros() && LoneRow<Encoding>::hold(rows + 1)) [[likely]]
+        return add_digits<kWhole>(rows + 1, chunk);
+    }
     MOESAIC_UNROLL
-    for (int first = 0; first < kOutputs; first += kAtOnce)
-      add_outputs<kWhole>(rows + chunk * kOperands * kGroup<Encoding>, chunk, first);
+    for (int first = 0; first < kOutputs; first += kAtOnce) add_outputs<kWhole>(rows, chunk, first);
   }
 
   MOESAIC_INLINE void write(Sums sums, int64_t output_step) const {
@@ -50,6 +69,18 @@ class DotTile {
 
   // Decoding several outputs side by side takes more than 16 registers.
   static constexpr int kAtOnce = Encoding::kScaled && kRegisters < 32 ? 1 : kOutputs;
+
+  // Without the two asm statements the compiler makes all the loads first, and copies their results to the stack.
+  template <bool kWhole>
+  MOESAIC_INLINE void add_digits(const Words* digits, int64_t chunk) {
+    asm volatile("" ::: "memory");
+    MOESAIC_UNROLL
+    for (int i = 0; i < kOutputs; ++i) {
+      asm volatile("" : "+r"(digits));
+      const Floats unscaled = LoneRow<Encoding>::multiply(reader_.template codes<kWhole>(i, chunk), digits);
+      sums_[i][0] += unscaled * reader_.scales(i, chunk);
+    }
+  }
 
   template <bool kWhole>
   MOESAIC_INLINE void add_outputs(const Words* rows, int64_t chunk, int first) {
@@ -173,7 +204,9 @@ void multiply_block(const BlockProduct& product) {
 
 Method dot_method(const WeightStack& weights, bool in_bf16) {
   Method method = with_encoding(weights, in_bf16, []<class Encoding, class Arithmetic>(Encoding, Arithmetic) {
-    return staged_for<Arithmetic, Encoding::kPhases>(kGroup<Encoding>, multiply_block<Encoding, Arithmetic>);
+    Method staged = staged_for<Arithmetic, Encoding::kPhases>(kGroup<Encoding>, multiply_block<Encoding, Arithmetic>);
+    staged.stage = stage_group<Encoding, Arithmetic>;
+    return staged;
   });
   method.strip_outputs = kStripOutputs;
   method.granule = 16;
