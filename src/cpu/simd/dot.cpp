@@ -224,7 +224,7 @@ int64_t most_dot_rows(const WeightStack& weights, bool in_bf16) {
     if (Encoding::kScaled) return kRegisters < 32 ? 4 : 16;  // each group of rows decodes the weights again
     // Weights that need no decoding never repay packing while a group of rows stays in the first cache.
     const bool cached = kGroup<Encoding> * weights.inputs * 2 <= 24576;
-    return std::is_same_v<Encoding, Bf16Pairs> && cached ? 64 : 8;
+    return Arithmetic::kDepth == 2 && cached ? 64 : 8;
   });
 }
 

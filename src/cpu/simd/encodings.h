@@ -29,6 +29,9 @@ struct Bf16Pairs {
   static constexpr int kPhases = 2;
   static constexpr bool kScaled = false;
 
+  [[nodiscard]] static MOESAIC_INLINE Floats phase(Words codes, int index) {
+    return bit_cast<Floats>(index == 0 ? codes << 16 : codes & 0xffff0000U);
+  }
   [[nodiscard]] static MOESAIC_INLINE Words pair(Words codes, int /*index*/) { return codes; }
 };
 
@@ -88,7 +91,7 @@ MOESAIC_INLINE Floats join_bytes(Bytes low, Bytes high, int byte) {
   const auto a = bit_cast<__m256i>(low);
   const auto b = bit_cast<__m256i>(high);
   const auto both = bit_cast<Words>(byte < 2 ? _mm256_unpacklo_epi8(a, b) : _mm256_unpackhi_epi8(a, b));
-  return bit_cast<Floats>(byte % 2 == 0 ? both << 16 : both & 0xffff0000U);
+  return Bf16Pairs::phase(both, byte % 2);
 }
 #endif
 
@@ -174,8 +177,7 @@ struct Quantised<Codec<Format::kFp8>> : Packed<Codec<Format::kFp8>> {
     return bit_cast<Words>(index == 0 ? high << 8 | (low & 0xff) : (high & 0xff00) | low >> 8);
   }
   [[nodiscard]] MOESAIC_INLINE Floats phase(Words codes, int index) const {
-    const Words both = pair(codes, index % 2);
-    return bit_cast<Floats>(index < 2 ? both << 16 : both & 0xffff0000U);
+    return Bf16Pairs::phase(pair(codes, index % 2), index / 2);
   }
 };
 #elif defined(__AVX2__) && !defined(__AVX512F__)
@@ -220,7 +222,7 @@ auto with_encoding(const WeightStack& weights, [[maybe_unused]] bool in_bf16, Vi
   if (in_bf16 && dtype == DType::kBFloat16) return visit(Bf16Pairs(), Bf16Arithmetic());
 #endif
   if (weights.format != Format::kPlain) return quantised(Fp32Arithmetic());
-  if (dtype == DType::kBFloat16) return visit(Plain<DType::kBFloat16>(), Fp32Arithmetic());
+  if (dtype == DType::kBFloat16) return visit(Bf16Pairs(), Fp32Arithmetic());
   if (dtype == DType::kFloat16) return visit(Plain<DType::kFloat16>(), Fp32Arithmetic());
   return visit(Plain<DType::kFloat32>(), Fp32Arithmetic());
 }

@@ -38,7 +38,7 @@ struct Panels {
 // the prefetcher once for each kLanes vectors that it writes. Its kPhases is the order of the inputs.
 
 // Stored rows are outputs: transposes squares of words, and leaves the inputs in the order of phases.
-// Quantised codes are decoded afterwards, since they are fewer words before.
+// Codes are decoded afterwards if they are fewer words before.
 template <class Encoding, class Arithmetic>
 class OutputRowsPacker {
  public:
@@ -81,7 +81,7 @@ class OutputRowsPacker {
     MOESAIC_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) {
       const auto codes = row.template codes<kWhole>(0, chunk);
-      if constexpr (Encoding::kScaled) {
+      if constexpr (kOperands > 1) {
         square[lane] = codes;
       } else {
         square[lane] = Arithmetic::operand(row.encoding(), codes, 0);
@@ -94,7 +94,7 @@ class OutputRowsPacker {
                                           Words* out, Prefetcher& prefetcher) {
     MOESAIC_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) out[lane * kVectors] = square[lane];
-    if constexpr (Encoding::kScaled) {
+    if constexpr (kOperands > 1) {
 #pragma GCC unroll 1
       for (int lane = 0; lane < kLanes; ++lane) {
         Floats phases[kPhases];
@@ -159,7 +159,7 @@ class InputRowsPacker {
   template <bool kWhole>
   static MOESAIC_INLINE void read_chunk(const Reader<Encoding>& reader, int64_t row, int64_t rows, int64_t chunk,
                                         Words (&out)[kChunkVectors]) {
-    if constexpr (std::is_same_v<Encoding, Bf16Pairs>) {
+    if constexpr (!Encoding::kScaled && kDepth == 2) {
       const auto low = bit_cast<Shorts>(rows > 0 ? reader.template codes<kWhole>(row, chunk) : Words{});
       const auto high = bit_cast<Shorts>(rows > 1 ? reader.template codes<kWhole>(row + 1, chunk) : Words{});
       pair_up(low, high, out);

@@ -120,6 +120,7 @@ class Reader {
   }
   // The same for the codes of one lane of the first kLanes rows, after StoredWeights::turn_scales().
   MOESAIC_INLINE void dequantise_lane(Codes codes, int64_t chunk, int lane, Floats (&phases)[kPhases]) const {
+    if constexpr (!Encoding::kScaled) return dequantise(codes, 0, 0, phases);
     const uint64_t block = scales_.lane_blocks[chunk * kLanes + lane] - scales_.first_block;
     const int64_t index =
         scales_.corner + scales_.first_block + block % kLanes * scales_.stride + block / kLanes * kLanes;
