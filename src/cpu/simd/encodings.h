@@ -210,21 +210,27 @@ struct Quantised<Codec<Format::kFp8>> : Packed<Codec<Format::kFp8>> {
 };
 #endif
 
+// Returns visit(encoding) for weights that are not quantised.
+template <class Visitor>
+auto with_plain_encoding(const WeightStack& weights, Visitor visit) {
+  const DType dtype = weights.data.first.dtype;
+  if (dtype == DType::kBFloat16) return visit(Bf16Pairs());
+  if (dtype == DType::kFloat16) return visit(Plain<DType::kFloat16>());
+  return visit(Plain<DType::kFloat32>());
+}
+
 // Returns visit(encoding, arithmetic) for these weights. `in_bf16` allows products of bf16 numbers.
 template <class Visitor>
 auto with_encoding(const WeightStack& weights, [[maybe_unused]] bool in_bf16, Visitor visit) {
-  const DType dtype = weights.data.first.dtype;
   const auto quantised = [&](auto arithmetic) {
     return with_codec(weights.format, [&]<class Codec>(Codec) { return visit(Quantised<Codec>(), arithmetic); });
   };
 #ifdef __AVX512BF16__
   if (in_bf16 && weights.format != Format::kPlain) return quantised(Bf16Arithmetic());
-  if (in_bf16 && dtype == DType::kBFloat16) return visit(Bf16Pairs(), Bf16Arithmetic());
+  if (in_bf16 && weights.data.first.dtype == DType::kBFloat16) return visit(Bf16Pairs(), Bf16Arithmetic());
 #endif
   if (weights.format != Format::kPlain) return quantised(Fp32Arithmetic());
-  if (dtype == DType::kBFloat16) return visit(Bf16Pairs(), Fp32Arithmetic());
-  if (dtype == DType::kFloat16) return visit(Plain<DType::kFloat16>(), Fp32Arithmetic());
-  return visit(Plain<DType::kFloat32>(), Fp32Arithmetic());
+  return with_plain_encoding(weights, [&](auto encoding) { return visit(encoding, Fp32Arithmetic()); });
 }
 
 }  // namespace moesaic::cpu::MOESAIC_ISA

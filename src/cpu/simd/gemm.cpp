@@ -36,6 +36,8 @@ class Plan {
   // Changes only after powers of two, so that Buffers can try them all.
   [[nodiscard]] Method method(int64_t rows) const {
     if (rows <= most_dot_rows_) return dot_method(step_.weights, in_bf16_);
+    if (rows <= kMostAxpyRows && has_chunks_ && transposed_ && step_.weights.format == Format::kPlain)
+      return axpy_method(step_.weights);
     int64_t bound = 1;
     while (bound < rows) bound *= 2;
     return panel_method(step_.weights, in_bf16_, has_chunks_, bound);

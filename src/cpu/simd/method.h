@@ -102,6 +102,10 @@ Method dot_method(const WeightStack& weights, bool in_bf16);
 // The most rows for which that beats panel_method(). A power of two.
 int64_t most_dot_rows(const WeightStack& weights, bool in_bf16);
 
+// For at most kMostAxpyRows rows, and transposed weights that have chunks and are not quantised.
+Method axpy_method(const WeightStack& weights);
+inline constexpr int64_t kMostAxpyRows = 8;
+
 // For anything. `has_chunks` is that of StoredWeights.
 Method panel_method(const WeightStack& weights, bool in_bf16, bool has_chunks, int64_t rows);
 
