@@ -69,8 +69,7 @@ void multiply_block(const BlockProduct& product) {
   const Reader<Encoding> reader(product.weights, product.block);
   const Batch& batch = product.batch;
   const Range inputs = product.block.inputs;
-  // A null address would cost a walk of the page tables for each request.
-  const Rectangle upcoming = product.upcoming.rows > 0 ? product.upcoming : Rectangle{reader.address(0)};
+  const Rectangle upcoming = product.upcoming;
   for (int64_t first = 0; first < inputs.size; first += kDepth) {
     for (int64_t row = 0; row < batch.rows; row += kGroup) {
       const Sweep sweep = {

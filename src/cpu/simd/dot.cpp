@@ -187,12 +187,10 @@ template <class Encoding, class Arithmetic>
 void multiply_block(const BlockProduct& product) {
   const Reader<Encoding> reader(product.weights, product.block);
   const Batch& batch = product.batch;
-  // A null address would cost a walk of the page tables for each request.
-  const Rectangle upcoming = product.upcoming.rows > 0 ? product.upcoming : Rectangle{reader.address(0)};
   const int64_t groups = ceil_div(batch.rows, kGroup<Encoding>);
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t row = group * kGroup<Encoding>;
-    const Lookahead lookahead(upcoming, reader.chunks(), group, groups);
+    const Lookahead lookahead(product.upcoming, reader.chunks(), group, groups);
     with_count<kGroup<Encoding>>(batch.rows - row, [&](auto rows) {
       multiply_group<Encoding, Arithmetic, rows>(reader, batch.at(row, 0),
                                                  {product.sums.at(row, 0), product.sums.stride}, lookahead);

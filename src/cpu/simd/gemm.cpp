@@ -171,7 +171,9 @@ class Worker {
       memset(sums_.data, 0, batch_.rows * sums_.stride * sizeof(float));
       return;
     }
-    const Rectangle upcoming = !next.done() && plan_.has_chunks() ? weights_.codes(next.block()) : Rectangle();
+    // Even an empty one has an address, since null would cost a walk of the page tables for each request.
+    const Rectangle upcoming = !next.done() && plan_.has_chunks() ? weights_.codes(next.block())
+                                                                  : Rectangle{weights_.codes(walk.block()).data};
     method_.multiply(
         {weights_, batch_, walk.block(), {sums_.at(0, walk.sums_column()), sums_.stride}, panels_, upcoming});
   }
