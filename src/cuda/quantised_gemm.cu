@@ -100,7 +100,7 @@ class PackedWeights {
     for (int i = 0; i < kRuns; ++i) {
       DecodedRun run;
       decode(reinterpret_cast<const uint4*>(stage)[i * Tile::kThreads + threadIdx.x], run);
-      const float own_scale = load_scale(&scale_bits_[i], weights_.scales.first.dtype, 0) * scale_rows_[i].global;
+      const float own_scale = widen_scale(scale_bits_[i], weights_.scales.first.dtype) * scale_rows_[i].global;
       const float scale = exists(i, depth, end) ? own_scale : 0.F;
       const __half2 zero = __half2half2(__int2half_rn(zeros_[i]));
       uint32_t pairs[kRun / 2];
