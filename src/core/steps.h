@@ -51,6 +51,10 @@ struct ExpertIds {
   int32_t identity_from = 0;  // `total` if there are none
   int32_t total = 0;
 
+  [[nodiscard]] float local_share() const {
+    return total > 0 ? static_cast<float>(local) / static_cast<float>(total) : 1;
+  }
+
   // The index of a local expert, or else what the row map holds for this id.
   [[nodiscard]] MOESAIC_INLINE int32_t classify(int64_t id) const {
     if (id < -1 || id >= total) return kInvalidRow;
@@ -124,8 +128,9 @@ struct Gemm {
   bool activated = false;
   bool interleaved = false;
   Activation activation;
-  Matrix preactivations;  // optional [rows, outputs], dense, in the weights' own order of outputs
-  Matrix out;             // [rows, outputs], or half as wide after a gated activation
+  Matrix preactivations;   // optional [rows, outputs], dense, in the weights' own order of outputs
+  Matrix out;              // [rows, outputs], or half as wide after a gated activation
+  float likely_share = 1;  // of the rows that belong to an expert. It steers speed alone.
 
   [[nodiscard]] MOESAIC_INLINE bool gated() const { return activated && activation.gated; }
   // Whether the first half of the outputs are gates.

@@ -21,6 +21,7 @@ void connect(const Call& call, Layer& layer, const Matrix& x, const Matrix& ids,
     layer.up.top_k = top_k;
   }
   layer.up.offsets = layer.down.offsets = sort.offsets;
+  layer.up.likely_share = layer.down.likely_share = experts.local_share();
   layer.up.out = layer.down.in = run.take(x.dtype, sort.rows, layer.down.weights.inputs);
   layer.down.out = layer.combine.rows = run.take(x.dtype, sort.rows, x.columns);
   layer.combine.row_map = dense(sort.row_map, DType::kInt32, ids.rows, ids.columns);

@@ -61,9 +61,11 @@ const Kernel& find_kernel(TileSize size, const Gemm& gemm) {
   return gemm.in.dtype == DType::kBFloat16 ? find(__nv_bfloat16{}) : find(__half{});
 }
 
-// How many groups of rows a product would have under `kernel`, if the routing were even.
+// What a product would have if the routing were even: rows, experts with a row, and groups of rows under `kernel`.
+int64_t likely_rows(const Gemm& gemm) { return std::max<int64_t>(gemm.out.rows * double{gemm.likely_share}, 1); }
+int64_t likely_experts(const Gemm& gemm) { return std::min<int64_t>(likely_rows(gemm), gemm.experts); }
 int64_t likely_groups(const Kernel& kernel, const Gemm& gemm) {
-  return std::max(std::min<int64_t>(gemm.out.rows, gemm.experts), gemm.out.rows / kernel.tokens);
+  return std::max(likely_experts(gemm), likely_rows(gemm) / kernel.tokens);
 }
 
 // The work of each multiprocessor under `kernel`, counted in its longest tiles.
@@ -93,14 +95,13 @@ TileSize choose_tile(Products products, int multiprocessors) {
 
   const Gemm& first = **products.begin();
   const Format format = first.weights.format;
-  const int64_t active = std::min<int64_t>(first.out.rows, first.experts);
   using Needs = std::span<const Need>;
   for (const Need& need : format == Format::kPlain ? Needs(kPlain)
                           : format == Format::kFp8 ? Needs(kFp8)
                                                    : Needs(kDecoded)) {
     const Kernel& kernel = find_kernel(need.size, first);
-    const bool fills =
-        first.out.rows >= need.rows_per_expert * active && (kernel.rows <= 128 || first.weights.outputs > 128);
+    const bool fills = likely_rows(first) >= need.rows_per_expert * likely_experts(first) &&
+                       (kernel.rows <= 128 || first.weights.outputs > 128);
     if (fills && waves_of(kernel, products, multiprocessors) >= need.waves) return need.size;
   }
   return TileSize::kSmall;
