@@ -146,6 +146,12 @@ void use_form(Run& run, Job& job, RowForm form) {
   convert_rows(run, form, in, first.gemm.in, first.input_scales);
 }
 
+// initcheck would report open_queue() for reading a head that no kernel has written.
+__global__ void write_head(QueueHead* head) {
+  await_previous_kernel();
+  *head = {};
+}
+
 // Lays out a job for these products and launches it. `job` comes with its small batch, if it has one.
 void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
   const Gemm& first = **products.begin();
@@ -178,6 +184,7 @@ void run_job(Run& run, const Kernel& kernel, Job& job, Products products) {
     if (pass.maps_input) pass.input_map = make_map({gemm.in}, 1, kernel.input_box_rows);
     most_tiles += most_groups * pass.blocks;
   }
+  if (kForSanitizer) launch(run, write_head, {dim3(1), 1}, job.head);
   kernel.launch(run, job, static_cast<int>(std::min<int64_t>(most_tiles, places)));
 }
 

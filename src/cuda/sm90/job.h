@@ -10,8 +10,8 @@ namespace moesaic::cuda::sm90 {
 
 inline constexpr int kMmaRows = 64;
 
-// In a build for compute-sanitizer every lane arrives at a barrier, since racecheck cannot follow one that does so for
-// its whole warp.
+// A build for compute-sanitizer does without the two things that it cannot follow: one lane arriving at a barrier for
+// its whole warp, and claiming a queue whose head was never written.
 #ifdef MOESAIC_FOR_SANITIZER
 inline constexpr bool kForSanitizer = true;
 #else

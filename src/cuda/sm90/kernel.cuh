@@ -184,8 +184,7 @@ class Block {
       if (!holds_back && step == max(steps - 2, 0)) ticket = draw_ticket(job);
       throttle.await_room(stage_ring_, in_flight);
       stage_ring_.await_free(at);
-      loader.load(weights_[at.slot], step, stage_ring_.expect(at, loader.bytes()));
-      stage_ring_.filled(at);
+      loader.load(weights_[at.slot], step, stage_ring_.filled_after(at, loader.bytes()));
     }
     if (!holds_back) return ticket;
     stage_ring_.await_full(first);

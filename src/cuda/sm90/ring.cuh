@@ -89,6 +89,11 @@ class Ring {
     ptx::mbarrier_expect_tx(ptx::sem_relaxed, ptx::scope_cta, ptx::space_shared, &full_[at.slot], bytes);
     return &full_[at.slot];
   }
+  // The same with the arrival, in one instruction.
+  __device__ __forceinline__ uint64_t* filled_after(Cursor at, uint32_t bytes) {
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &full_[at.slot], bytes);
+    return &full_[at.slot];
+  }
   // One arrival for the calling warp, if `now`. A branch between two multiplies could make ptxas serialise them.
   __device__ __forceinline__ void drained(int slot, bool now = true) {
     if constexpr (kForSanitizer) {
@@ -125,7 +130,9 @@ class Throttle {
  public:
   // Called before each slot.
   __device__ __forceinline__ void await_room(Ring& ring, int limit) {
-    for (; pending_ >= min(limit, Ring::kSize); --pending_, oldest_.advance()) ring.await_full(oldest_);
+    for (; pending_ >= min(limit, Ring::kSize); --pending_, oldest_.advance()) {
+      if (limit < Ring::kSize) ring.await_full(oldest_);  // or else the ring itself is the limit
+    }
     ++pending_;
   }
 
