@@ -90,8 +90,6 @@ class Digits<Quantised<Codec>, kStride> {
   // After two vectors for each digit come what takes that offset out of the sums, and what a sum of 1 is worth.
   static constexpr int kStart = 2 * kDigits * kStride;
   static constexpr int kWorth = kStart + kStride;
-
-  static MOESAIC_INLINE Ints signed_byte(Ints values) { return bit_cast<Ints>(bit_cast<Words>(values) << 24) >> 24; }
 };
 #endif
 

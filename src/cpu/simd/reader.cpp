@@ -33,7 +33,7 @@ MOESAIC_INLINE Floats load_numbers(const char* address) {
     const HalfWords halves = codes << 7 & 0xbfff;
     return widen_fp16((codes & 0x7f) == 0x7f ? codes | 0x7e00 : halves) * 256.F;
   } else if constexpr (kDType == DType::kInt8) {
-    return to_floats(bit_cast<Ints>(widen_bytes(bytes) << 24) >> 24);
+    return to_floats(signed_byte(bit_cast<Ints>(widen_bytes(bytes))));
   } else {
     return Plain<kDType>().phase(load<typename Plain<kDType>::Codes>(bytes), 0);
   }

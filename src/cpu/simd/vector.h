@@ -134,6 +134,9 @@ MOESAIC_INLINE Words widen_bytes(const uint8_t* bytes) {
 
 MOESAIC_INLINE Floats to_floats(Ints integers) { return __builtin_convertvector(integers, Floats); }
 
+// The low byte of each lane.
+MOESAIC_INLINE Ints signed_byte(Ints values) { return bit_cast<Ints>(bit_cast<Words>(values) << 24) >> 24; }
+
 // Each word must fit.
 MOESAIC_INLINE HalfWords narrow(Words words) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
