@@ -76,9 +76,9 @@ struct Codec<Format::kInt4> {
   static MOESAIC_INLINE constexpr float decode(uint32_t code) { return static_cast<float>(code) - 8; }
 };
 
-// Calls visit(Codec<format>{}), on the host. `format` is not kPlain.
+// Calls visit(Codec<format>{}). `format` is not kPlain. Being constexpr lets both host and device pass their lambdas.
 template <class Visitor>
-inline __attribute__((always_inline)) decltype(auto) with_codec(Format format, Visitor&& visit) {
+constexpr __attribute__((always_inline)) decltype(auto) with_codec(Format format, Visitor&& visit) {
   switch (format) {
     case Format::kFp8: return visit(Codec<Format::kFp8>{});
     case Format::kInt8: return visit(Codec<Format::kInt8>{});
@@ -139,7 +139,7 @@ MOESAIC_INLINE int32_t block_row_of(const WeightStack& w, int64_t row) {
 }
 
 MOESAIC_INLINE int32_t block_column_of(const WeightStack& w, int64_t column) {
-  return (static_cast<int32_t>(column) + w.column_offset) / w.block_columns;
+  return (static_cast<int32_t>(column) + w.column_offset) / w.by_block_columns;
 }
 
 // Whether each aligned run of `count` columns lies within one block.

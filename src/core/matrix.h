@@ -82,6 +82,7 @@ struct WeightStack {
   int32_t blocks_per_part = 0;
   Divisor by_rows_per_part;
   Divisor by_block_rows;
+  Divisor by_block_columns;
 };
 
 }  // namespace moesaic

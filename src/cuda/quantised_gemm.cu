@@ -1,7 +1,7 @@
 // The grouped product for quantised weights, which are decoded on their way through shared memory.
 //
 //   codes --cp.async--> stage --decode, zero point, scale, in the thread that copied them--> one 16-bit panel --> sums
-#include "core/formats.h"
+#include "cuda/decoders.cuh"
 #include "cuda/gemm.cuh"
 
 namespace moesaic::cuda {
@@ -9,55 +9,14 @@ namespace {
 
 // A thread decodes runs of this many neighbouring codes, which must share a scale.
 constexpr int kRun = 16;
-using DecodedRun = __half2[kRun / 2];
 
-// The high bytes of the fp16 values of four codes from `first` on. The low bytes of 4-bit formats are zero.
-template <class Policy>
-__device__ __forceinline__ uint32_t high_bytes(uint32_t first) {
-  uint32_t bytes = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) bytes |= static_cast<uint32_t>(to_fp16(Policy::decode(first + i)) >> 8) << 8 * i;
-  return bytes;
-}
+template <class Decoder>
+struct alignas(2 * sizeof(typename Decoder::Codes)) Codes {
+  typename Decoder::Codes halves[2];
+};
 
-template <class Policy>
-__device__ __forceinline__ uint4 nibble_table() {
-  return {high_bytes<Policy>(0), high_bytes<Policy>(4), high_bytes<Policy>(8), high_bytes<Policy>(12)};
-}
-
-// Two fp16 numbers whose high bytes are bytes 2 * `pair` and 2 * `pair` + 1 of `word`.
-__device__ __forceinline__ uint32_t as_high_bytes(uint32_t word, int pair) {
-  return __byte_perm(word, 0, pair == 0 ? 0x1404 : 0x3424);
-}
-
-__device__ __forceinline__ void decode_nibbles(uint4 codes, uint4 table, DecodedRun& run) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t word = i < 2 ? codes.x : codes.y;
-    const uint32_t entries = (word & 0x77777777U) >> i % 2 * 16;
-    const uint32_t halves_of_table = ((word >> 1 & 0x44444444U) | 0x32103210U) >> i % 2 * 16;
-    const uint32_t bytes =
-        __byte_perm(__byte_perm(table.x, table.y, entries), __byte_perm(table.z, table.w, entries), halves_of_table);
-    run[2 * i] = bit_cast<__half2>(as_high_bytes(bytes, 0));
-    run[2 * i + 1] = bit_cast<__half2>(as_high_bytes(bytes, 1));
-  }
-}
-
-// An e4m3 number's fields, moved into fp16, are 256 times too small. The NaN alone carries into the top exponent bit.
-__device__ __forceinline__ __half2 decode_fp8(uint32_t word, int pair) {
-  const uint32_t high = as_high_bytes(word, pair);
-  const uint32_t fields = high >> 1 & 0x3f803f80U;
-  const uint32_t bits = (high & 0x80008000U) | fields | ((fields + 0x00800080U) & 0x40004000U);
-  return bit_cast<__half2>(bits) * __float2half2_rn(256);
-}
-
-// The fp16 number with the bytes 0x64 and b is 1024 + b.
-__device__ __forceinline__ __half2 decode_int8(uint32_t word, int pair) {
-  return bit_cast<__half2>(__byte_perm(word ^ 0x80808080U, 0x64, pair == 0 ? 0x4140 : 0x4342)) -
-         __float2half2_rn(1024 + 128);
-}
-
-// Weights that pass has_runs(), for 16-bit activations. Scales are read one stage ahead of their use.
+// Weights that pass has_runs(), for 16-bit activations. Scales are read one stage ahead of their use. Outputs and
+// depths past the end repeat the last one's scale, so that no load needs a branch.
 template <class Tile, bool kTransposed>
 class PackedWeights {
  public:
@@ -72,53 +31,54 @@ class PackedWeights {
       : weights_(step.weights),
         expert_(expert),
         codes_(static_cast<const char*>(weights_.data[expert].data)),
-        table_(weights_.format == Format::kFp4 ? nibble_table<Codec<Format::kFp4>>()
-                                               : nibble_table<Codec<Format::kInt4>>()) {
+        own_offset_(pinned(Layout::chunk_offset(line(0), index() / 8))) {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      outputs_[i] = outputs[kTransposed ? index() : line(i)];
-      if (!kTransposed) scale_rows_[i] = row_scales(weights_, expert, max(outputs_[i], 0));
+      outputs_[i] = max(outputs[kTransposed ? index() : line(i)], 0);
+      if (!kTransposed) scale_rows_[i] = row_scales(weights_, expert, outputs_[i]);
     }
     fetch_scales(0, static_cast<int>(weights_.inputs));
   }
 
   __device__ __forceinline__ void start(char* stage, int depth, int end) const {
-    const bool nibbles = codes_per_byte(weights_.format) == 2;
-    const char* first = codes_ + (column(depth) >> static_cast<int>(nibbles));
+    const auto copy = [&]<int kBytes> {
+      const char* first = codes_ + static_cast<unsigned>(column(depth)) / (kRun / kBytes);
+      const auto row_bytes = static_cast<uint32_t>(weights_.data.first.row_stride);
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const unsigned shared = shared_address(stage) + (i * Tile::kThreads + threadIdx.x) * kVectorBytes;
-      const char* global = first + row(i, depth) * weights_.data.first.row_stride;
-      nibbles ? copy_async<8>(shared, global, exists(i, depth, end))
-              : copy_async(shared, global, exists(i, depth, end));
-    }
+      for (int i = 0; i < kRuns; ++i) {
+        copy_async<kBytes>(shared_address(stage) + place(i) * kBytes,
+                           first + uint64_t{static_cast<uint32_t>(row(i, depth))} * row_bytes, exists(i, depth, end));
+      }
+    };
+    codes_per_byte(weights_.format) == 2 ? copy.template operator()<kRun / 2>() : copy.template operator()<kRun>();
   }
 
   __device__ __forceinline__ const char* finish(const char* stage, char* panel, int depth, int end) {
-    __syncthreads();  // every warp has multiplied by the panel before
+    widen_scales(weights_.scales.first.dtype, 1, scale_bits_);
+    float scales[kRuns];
+    __half2 zeros[kRuns];
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      DecodedRun run;
-      decode(reinterpret_cast<const uint4*>(stage)[i * Tile::kThreads + threadIdx.x], run);
-      const float own_scale = widen_scale(scale_bits_[i], weights_.scales.first.dtype) * scale_rows_[i].global;
-      const float scale = exists(i, depth, end) ? own_scale : 0.F;
-      const __half2 zero = __half2half2(__int2half_rn(zeros_[i]));
-      uint32_t pairs[kRun / 2];
-#pragma unroll
-      for (int j = 0; j < kRun / 2; ++j) {
-        const float2 values = __half22float2(run[j] - zero);
-        pairs[j] = pack_pair<typename Tile::Element>(values.x * scale, values.y * scale);
-      }
-      const unsigned offset = Layout::lines_on(Layout::chunk_offset(line(0), index() / 8), i * kLinesAtOnce);
-      *reinterpret_cast<uint4*>(panel + offset) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-      *reinterpret_cast<uint4*>(panel + (offset ^ kVectorBytes)) = {pairs[4], pairs[5], pairs[6], pairs[7]};
+      scales[i] = exists(i, depth, end) ? __uint_as_float(scale_bits_[i]) * scale_rows_[i].global : 0.F;
+      zeros[i] = __float2half2_rn(static_cast<int8_t>(zero_bits_[i]));
     }
     fetch_scales(depth + Tile::kDepth, end);
+    __syncthreads();  // every warp has multiplied by the panel before
+    with_codec(weights_.format, [&]<class Policy>(Policy) {
+      using Decoder = PairDecoder<Policy::kFormat, __half>;
+      // All are read before the first store, which might overlap them for all the compiler knows.
+      Codes<Decoder> codes[kRuns];
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) codes[i] = reinterpret_cast<const Codes<Decoder>*>(stage)[place(i)];
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) decode(codes[i], scales[i], zeros[i], panel, i);
+    });
     return panel;
   }
 
  private:
-  // Where this thread's runs lie: in the panel, and in the stored matrix.
+  // Where this thread's runs lie: in a stage, in the panel, and in the stored matrix.
+  static __device__ __forceinline__ unsigned place(int run) { return run * Tile::kThreads + threadIdx.x; }
   static __device__ __forceinline__ int line(int run) {
     return static_cast<int>(threadIdx.x / kRunsInLine) + run * kLinesAtOnce;
   }
@@ -127,58 +87,60 @@ class PackedWeights {
     return kTransposed ? depth + line(run) : outputs_[run];
   }
   __device__ __forceinline__ int column(int depth) const { return kTransposed ? outputs_[0] : depth + index(); }
-  __device__ __forceinline__ bool exists(int run, int depth, int end) const {
-    return outputs_[run] >= 0 && (kTransposed ? line(run) : index()) < end - depth;
+  static __device__ __forceinline__ bool exists(int run, int depth, int end) {
+    return (kTransposed ? line(run) : index()) < end - depth;
   }
 
-  __device__ __forceinline__ void decode(uint4 codes, DecodedRun& run) const {
-    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
-    if (weights_.format == Format::kFp8) {
+  // Codes less their zero point are exact in fp16, so a weight is rounded once.
+  template <class Decoder>
+  __device__ __forceinline__ void decode(const Codes<Decoder>& codes, float scale, __half2 zero, char* panel,
+                                         int run) const {
+    zero += __float2half2_rn(Decoder::kRawZero);
 #pragma unroll
-      for (int i = 0; i < kRun / 2; ++i) run[i] = decode_fp8(words[i / 2], i % 2);
-    } else if (weights_.format == Format::kInt8) {
+    for (int half = 0; half < 2; ++half) {
+      float values[8];
 #pragma unroll
-      for (int i = 0; i < kRun / 2; ++i) run[i] = decode_int8(words[i / 2], i % 2);
-    } else {
-      decode_nibbles(codes, table_, run);
+      for (int j = 0; j < 4; ++j) {
+        const __half2 raw = Decoder::raw(codes.halves[half], j);
+        const float2 pair = __half22float2(Decoder::kHasZeros ? raw - zero : raw);
+        values[j] = pair.x * scale;
+        values[j + 4] = pair.y * scale;
+      }
+      const unsigned offset = Layout::lines_on(own_offset_ ^ half * kVectorBytes, run * kLinesAtOnce);
+      *reinterpret_cast<uint4*>(panel + offset) = pack<typename Tile::Element>(values);
     }
   }
 
   __device__ __forceinline__ void fetch_scales(int depth, int end) {
     if constexpr (kTransposed) {
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        if (exists(i, depth, end)) scale_rows_[i] = row_scales(weights_, expert_, row(i, depth));
-      }
+      for (int i = 0; i < kRuns; ++i) scale_rows_[i] = row_scales(weights_, expert_, min(row(i, depth), end - 1));
     }
-    const int64_t block = block_column_of(weights_, column(depth));
-    const auto fetch = [&]<class Bits>(Bits) {
-#pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        if (!exists(i, depth, end)) continue;
-        scale_bits_[i] = static_cast<const Bits*>(scale_rows_[i].scales)[block * weights_.scales.first.column_stride];
-        if (weights_.zeros) zeros_[i] = scale_rows_[i].zeros[block * weights_.zeros.first.column_stride];
-      }
-    };
-    const int bytes = element_size(weights_.scales.first.dtype);
-    bytes == 1 ? fetch(uint8_t{}) : bytes == 2 ? fetch(uint16_t{}) : fetch(uint32_t{});
+    const int64_t block = block_column_of(weights_, kTransposed ? column(depth) : min(column(depth), end - 1));
+    const int size = element_size(weights_.scales.first.dtype);
+    const int64_t offset = block * weights_.scales.first.column_stride * size;
+    load_values(size, scale_bits_, [&](int i) { return static_cast<const char*>(scale_rows_[i].scales) + offset; });
+    if (!weights_.zeros) return;
+    load_values(1, zero_bits_,
+                [&](int i) { return scale_rows_[i].zeros + block * weights_.zeros.first.column_stride; });
   }
 
   const WeightStack& weights_;
   int expert_;
   const char* codes_;
-  uint4 table_;
+  unsigned own_offset_;
   int32_t outputs_[kRuns];
   RowScales scale_rows_[kRuns];
-  uint32_t scale_bits_[kRuns] = {};
-  int32_t zeros_[kRuns] = {};
+  uint32_t scale_bits_[kRuns];
+  uint32_t zero_bits_[kRuns] = {};
 };
 
 bool has_runs(const Gemm& step) {
   const WeightStack& w = step.weights;
   const int bytes = kRun / codes_per_byte(w.format);
   const bool cuts_run = w.transposed && step.has_halves() && w.outputs / 2 % kRun != 0;
-  return w.data.first.has_vectors_of(bytes) && w.data.stride % bytes == 0 && shares_scale(w, kRun) && !cuts_run;
+  return w.inputs > 0 && w.data.first.row_stride <= UINT32_MAX && w.data.first.has_vectors_of(bytes) &&
+         w.data.stride % bytes == 0 && shares_scale(w, kRun) && !cuts_run;
 }
 
 // Any format, blocks and strides, decoded one weight at a time.

@@ -64,6 +64,7 @@ WeightStack check_quantized(const Checker& check, const char* name, const Weight
   stack.blocks_per_part = static_cast<int32_t>(ceil_div(rows / stack.parts + stack.row_offset, stack.block_rows));
   stack.by_rows_per_part = Divisor(std::max(stack.rows_per_part, 1));
   stack.by_block_rows = Divisor(stack.block_rows);
+  stack.by_block_columns = Divisor(stack.block_columns);
 
   // The grid must fit exactly, which catches a wrong block size or number of parts wherever a shape can.
   const Axis experts{"E", weights.data.shape[0]};

@@ -4,9 +4,7 @@
 // the warps take whole stages in turn to hide the latency.
 #pragma once
 
-#include <cuda_fp8.h>
-
-#include "cuda/sm90/decoders.cuh"
+#include "cuda/decoders.cuh"
 #include "cuda/sm90/row_forms.cuh"
 #include "cuda/sm90/row_terms.cuh"
 
@@ -95,42 +93,19 @@ class ScaleLoader {
     const auto row_bytes = static_cast<uint32_t>(matrix.row_stride * size);
     const auto last = static_cast<uint32_t>(matrix.rows) - 1;
     const uint32_t first = unhoistable(first_output_) + Tile::offset_of(pass_, row_of(first_entry));
-    const auto each_word = [&](auto load) {
-#pragma unroll
-      for (int i = 0; i < 2 * kTurns; ++i) {
-        const uint32_t output = first + Tile::offset_of(pass_, row_of(i / 2 * kEntriesPerTurn) + i % 2 * 8);
-        load(words[i], column + uint64_t{min(output, last)} * row_bytes);
-      }
-    };
-#define MOESAIC_LOAD(type) \
-  [](uint32_t& word, const char* at) { asm("ld.global.nc.L2::256B." type " %0, [%1];" : "=r"(word) : "l"(at)); }
-    size == 1   ? each_word(MOESAIC_LOAD("u8"))
-    : size == 2 ? each_word(MOESAIC_LOAD("u16"))
-                : each_word(MOESAIC_LOAD("u32"));
-#undef MOESAIC_LOAD
+    load_values(size, words, [&](int i) {
+      const uint32_t output = first + Tile::offset_of(pass_, row_of(i / 2 * kEntriesPerTurn) + i % 2 * 8);
+      return column + uint64_t{min(output, last)} * row_bytes;
+    });
   }
 
   // From stored bits to the bits of the float that the decoder needs.
   static __device__ __forceinline__ void widen(DType dtype, Words& words) {
-    const auto scales = [&](auto to_float) {
-#pragma unroll
-      for (uint32_t& word : words) word = __float_as_uint(to_float(word) * Decoder::kScaleFactor);
-    };
     if (Decoder::kHasZeros && dtype == DType::kInt8) {
 #pragma unroll
       for (uint32_t& word : words) word = __float_as_uint(static_cast<int8_t>(word) + Decoder::kRawZero);
-    } else if (dtype == DType::kFloat8E8M0) {
-#pragma unroll
-      for (uint32_t& word : words) {  // from_e8m0() in fewer instructions: 255 becomes infinity, and then NaN
-        const float scale = __uint_as_float(max(word << 23, 1U << 22));
-        word = __float_as_uint(fmaf(scale, Decoder::kScaleFactor, scale * 0));
-      }
-    } else if (dtype == DType::kFloat8E4M3) {
-      scales([](uint32_t bits) { return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3)); });
-    } else if (dtype == DType::kFloat16) {
-      scales([](uint32_t bits) { return from_fp16(bits); });
     } else {
-      scales([shift = dtype == DType::kFloat32 ? 0 : 16](uint32_t bits) { return __uint_as_float(bits << shift); });
+      widen_scales(dtype, Decoder::kScaleFactor, words);
     }
   }
 

@@ -1,5 +1,5 @@
 // Eight neighbouring codes of a weight format, decoded into four registers of two 16-bit weights. Pair j has codes j
-// and j + 4, which lie 16 or 32 bits apart already; the tokens are dealt to match (row_forms.cuh).
+// and j + 4, which lie 16 or 32 bits apart already.
 //
 // core/formats.h says what the codes mean. These reach the same values in a few instructions a pair, which is all the
 // time that there is at full memory bandwidth. A weight is
@@ -9,10 +9,12 @@
 // where the last factor is applied to the sums.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include "core/formats.h"
 #include "cuda/element.cuh"
 
-namespace moesaic::cuda::sm90 {
+namespace moesaic::cuda {
 
 template <class Element>
 using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
@@ -98,4 +100,60 @@ struct PairDecoder<Format::kInt8, Element> {
   }
 };
 
-}  // namespace moesaic::cuda::sm90
+// Hopper multiplies FP8 as it is, so only the portable back end decodes it.
+template <>
+struct PairDecoder<Format::kFp8, __half> {
+  using Codes = uint2;
+  static constexpr bool kHasZeros = false;
+  static constexpr float kRawZero = 0;
+  static constexpr float kScaleFactor = 1;
+  static constexpr float kSumFactor = 1;
+
+  static __device__ __forceinline__ __half2 raw(uint2 codes, int j) {
+#if __CUDA_ARCH__ >= 890
+    return __nv_cvt_fp8x2_to_halfraw2(__byte_perm(codes.x, codes.y, 0x40 + 0x11 * j), __NV_E4M3);
+#else
+    // The fields, moved into fp16, are 256 times too small. The NaN alone carries into the top exponent bit.
+    const uint32_t high = __byte_perm(codes.x, codes.y, 0x4000 + 0x1010 * j);
+    const uint32_t fields = high >> 1 & 0x3f803f80U;
+    const uint32_t bits = (high & 0x80008000U) | fields | ((fields + 0x00800080U) & 0x40004000U);
+    return bit_cast<__half2>(bits) * __float2half2_rn(256);
+#endif
+  }
+};
+
+// widen_scale() for several scales, in place and with one choice of dtype. They are then multiplied by `factor`.
+template <int kCount>
+__device__ __forceinline__ void widen_scales(DType dtype, float factor, uint32_t (&words)[kCount]) {
+  const auto each = [&](auto to_float) {
+#pragma unroll
+    for (uint32_t& word : words) word = __float_as_uint(to_float(word) * factor);
+  };
+  if (dtype == DType::kFloat8E8M0) {
+    each([](uint32_t bits) {  // 255 becomes infinity, and then NaN
+      const float scale = __uint_as_float(max(bits << 23, 1U << 22));
+      return fmaf(scale, 0, scale);
+    });
+  } else if (dtype == DType::kFloat8E4M3) {
+    each([](uint32_t bits) { return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3)); });
+  } else if (dtype == DType::kFloat16) {
+    each([](uint32_t bits) { return from_fp16(bits); });
+  } else {
+    each([shift = dtype == DType::kFloat32 ? 0 : 16](uint32_t bits) { return __uint_as_float(bits << shift); });
+  }
+}
+
+// Loads value i of `size` bytes from address_of(i), with one choice of size.
+template <int kCount, class AddressOf>
+__device__ __forceinline__ void load_values(int size, uint32_t (&words)[kCount], AddressOf address_of) {
+  const auto each = [&](auto load) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) load(words[i], address_of(i));
+  };
+#define MOESAIC_LOAD(type) \
+  [](uint32_t& word, const void* at) { asm("ld.global.nc.L2::256B." type " %0, [%1];" : "=r"(word) : "l"(at)); }
+  size == 1 ? each(MOESAIC_LOAD("u8")) : size == 2 ? each(MOESAIC_LOAD("u16")) : each(MOESAIC_LOAD("u32"));
+#undef MOESAIC_LOAD
+}
+
+}  // namespace moesaic::cuda
