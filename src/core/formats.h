@@ -22,8 +22,8 @@ MOESAIC_INLINE float from_e8m0(uint32_t byte) {
   return bit_cast<float>(byte == 0 ? 1U << 22 : byte << 23);
 }
 
-// A scale from the low bits of a word. `dtype` is fp32, bf16, fp16, e4m3 or e8m0.
-MOESAIC_INLINE float widen_scale(uint32_t bits, DType dtype) {
+// A number from the low bits of a word. `dtype` is fp32, bf16, fp16, e4m3 or e8m0.
+MOESAIC_INLINE float widen_float(uint32_t bits, DType dtype) {
   if (dtype == DType::kFloat32 || dtype == DType::kBFloat16) [[likely]] {
     return bit_cast<float>(dtype == DType::kFloat32 ? bits : bits << 16);
   }
@@ -31,11 +31,8 @@ MOESAIC_INLINE float widen_scale(uint32_t bits, DType dtype) {
 }
 
 MOESAIC_INLINE float load_scale(const void* data, DType dtype, int64_t index) {
-  const int size = element_size(dtype);
-  return widen_scale(size == 1   ? static_cast<const uint8_t*>(data)[index]
-                     : size == 2 ? static_cast<const uint16_t*>(data)[index]
-                                 : bit_cast<uint32_t>(static_cast<const float*>(data)[index]),
-                     dtype);
+  return element_size(dtype) == 1 ? widen_float(static_cast<const uint8_t*>(data)[index], dtype)
+                                  : load_float(data, dtype, index);
 }
 
 // The policy of a quantised format: the width of a code, and the number that it stands for before

@@ -122,9 +122,9 @@ struct PairDecoder<Format::kFp8, __half> {
   }
 };
 
-// widen_scale() for several scales, in place and with one choice of dtype. They are then multiplied by `factor`.
+// widen_float() for several numbers, in place and with one choice of dtype. They are then multiplied by `factor`.
 template <int kCount>
-__device__ __forceinline__ void widen_scales(DType dtype, float factor, uint32_t (&words)[kCount]) {
+__device__ __forceinline__ void widen_floats(DType dtype, float factor, uint32_t (&words)[kCount]) {
   const auto each = [&](auto to_float) {
 #pragma unroll
     for (uint32_t& word : words) word = __float_as_uint(to_float(word) * factor);

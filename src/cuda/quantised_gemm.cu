@@ -54,7 +54,7 @@ class PackedWeights {
   }
 
   __device__ __forceinline__ const char* finish(const char* stage, char* panel, int depth, int end) {
-    widen_scales(weights_.scales.first.dtype, 1, scale_bits_);
+    widen_floats(weights_.scales.first.dtype, 1, scale_bits_);
     float scales[kRuns];
     __half2 zeros[kRuns];
 #pragma unroll

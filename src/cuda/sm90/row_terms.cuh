@@ -15,7 +15,7 @@ __device__ __forceinline__ const char* address_of(const void* data, DType dtype,
   return static_cast<const char*>(data) + index * element_size(dtype);
 }
 
-// Starts to load a float of any dtype, without waiting for it. widen_scale() finishes the job.
+// Starts to load a float of any dtype, without waiting for it. widen_float() finishes the job.
 __device__ __forceinline__ uint32_t load_bits(const void* data, DType dtype, int64_t index) {
   uint32_t bits = 0;
   asm volatile(
@@ -34,7 +34,7 @@ __device__ __forceinline__ uint32_t load_block_scale(const WeightStack& weights,
 }
 
 __device__ __forceinline__ float widened_block_scale(const WeightStack& weights, uint32_t bits) {
-  return scales_whole_rows(weights) ? 1.F : widen_scale(bits, weights.scales.first.dtype);
+  return scales_whole_rows(weights) ? 1.F : widen_float(bits, weights.scales.first.dtype);
 }
 
 // Made by each math thread before a tile's multiplies, during which the loads arrive. A lane loads for one row.
@@ -79,8 +79,8 @@ class RowTerms {
   [[nodiscard]] __device__ __forceinline__ Terms of_lane(const Pass& pass) const {
     const WeightStack& weights = pass.gemm.weights;
     const float scale =
-        kQuantised && scales_whole_rows(weights) ? widen_scale(scale_, weights.scales.first.dtype) : 1.F;
-    return {scale * global_ * Weights::kSumFactor, pass.gemm.bias ? widen_scale(bias_, pass.gemm.bias.dtype) : -0.F};
+        kQuantised && scales_whole_rows(weights) ? widen_float(scale_, weights.scales.first.dtype) : 1.F;
+    return {scale * global_ * Weights::kSumFactor, pass.gemm.bias ? widen_float(bias_, pass.gemm.bias.dtype) : -0.F};
   }
 
   // One warp starts what the math threads will load on its way to L2, as it begins on the tile's token rows.

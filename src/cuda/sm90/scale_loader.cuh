@@ -105,7 +105,7 @@ class ScaleLoader {
 #pragma unroll
       for (uint32_t& word : words) word = __float_as_uint(static_cast<int8_t>(word) + Decoder::kRawZero);
     } else {
-      widen_scales(dtype, Decoder::kScaleFactor, words);
+      widen_floats(dtype, Decoder::kScaleFactor, words);
     }
   }
 
