@@ -4,6 +4,7 @@
 // pointers are contiguous. A slot is one (token, choice) pair, numbered token * k + choice.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "core/matrix.h"
@@ -135,6 +136,9 @@ struct Gemm {
   [[nodiscard]] MOESAIC_INLINE bool gated() const { return activated && activation.gated; }
   // Whether the first half of the outputs are gates.
   [[nodiscard]] MOESAIC_INLINE bool has_halves() const { return gated() && !interleaved; }
+  // What there would be if the routing were even, but at least 1: rows that belong to an expert, and experts with one.
+  [[nodiscard]] int64_t likely_rows() const { return std::max<int64_t>(out.rows * double{likely_share}, 1); }
+  [[nodiscard]] int64_t likely_experts() const { return std::clamp<int64_t>(experts, 1, likely_rows()); }
 };
 
 // The steps of a whole layer, in order. What passes between them lies in the workspace, so a back end

@@ -157,7 +157,7 @@ void launch_gemm(const Run& run, const Gemm& step, bool chunked_weights) {
 // arithmetic early, and gains nothing from the widest.
 template <class Element, class Function>
 void with_tile(const Gemm& step, Function function) {
-  const int64_t rows = ceil_div(step.out.rows, std::max(step.experts, 1));
+  const int64_t rows = ceil_div(step.likely_rows(), step.likely_experts());
   if (rows <= 12) return function(NarrowTile<Element>{});
   if constexpr (!std::is_same_v<Element, float>) {
     if (rows > 56) return function(WideTile<Element>{});

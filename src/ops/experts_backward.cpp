@@ -18,7 +18,8 @@ Gemm reversed(const Checker& check, const char* name, Weights weights, const Gem
   weights.transposed = !weights.transposed;
   return {.experts = forward.experts,
           .offsets = forward.offsets,
-          .weights = check_weights(check, name, weights, forward.in.dtype)};
+          .weights = check_weights(check, name, weights, forward.in.dtype),
+          .likely_share = forward.likely_share};
 }
 
 class ExpertsBackward {
@@ -66,6 +67,7 @@ class ExpertsBackward {
     preactivations_ = check.optional("preactivations", args.preactivations, x_.dtype, shape);
 
     up_.offsets = down_.offsets = sort_.offsets;
+    up_.likely_share = down_.likely_share = sort_.experts.local_share();
     up_.in = down_.in = x_;
     up_reversed_ = reversed(check, "w1", args.experts.w1, up_);
     down_reversed_ = reversed(check, "w2", args.experts.w2, down_);

@@ -61,11 +61,9 @@ const Kernel& find_kernel(TileSize size, const Gemm& gemm) {
   return gemm.in.dtype == DType::kBFloat16 ? find(__nv_bfloat16{}) : find(__half{});
 }
 
-// What a product would have if the routing were even: rows, experts with a row, and groups of rows under `kernel`.
-int64_t likely_rows(const Gemm& gemm) { return std::max<int64_t>(gemm.out.rows * double{gemm.likely_share}, 1); }
-int64_t likely_experts(const Gemm& gemm) { return std::min<int64_t>(likely_rows(gemm), gemm.experts); }
+// The groups of rows that a product would have under `kernel` if the routing were even.
 int64_t likely_groups(const Kernel& kernel, const Gemm& gemm) {
-  return std::max(likely_experts(gemm), likely_rows(gemm) / kernel.tokens);
+  return std::max(gemm.likely_experts(), gemm.likely_rows() / kernel.tokens);
 }
 
 // The work of each multiprocessor under `kernel`, counted in its longest tiles.
@@ -100,7 +98,7 @@ TileSize choose_tile(Products products, int multiprocessors) {
                           : format == Format::kFp8 ? Needs(kFp8)
                                                    : Needs(kDecoded)) {
     const Kernel& kernel = find_kernel(need.size, first);
-    const bool fills = likely_rows(first) >= need.rows_per_expert * likely_experts(first) &&
+    const bool fills = first.likely_rows() >= need.rows_per_expert * first.likely_experts() &&
                        (kernel.rows <= 128 || first.weights.outputs > 128);
     if (fills && waves_of(kernel, products, multiprocessors) >= need.waves) return need.size;
   }
