@@ -139,6 +139,8 @@ MOESAIC_INLINE int32_t block_column_of(const WeightStack& w, int64_t column) {
   return (static_cast<int32_t>(column) + w.column_offset) / w.by_block_columns;
 }
 
+MOESAIC_INLINE bool scales_whole_rows(const WeightStack& w) { return w.scales.first.columns == 1; }
+
 // Whether each aligned run of `count` columns lies within one block.
 MOESAIC_INLINE bool shares_scale(const WeightStack& w, int32_t count) {
   return w.scales.first.columns <= 1 || (w.block_columns % count == 0 && w.column_offset % count == 0);

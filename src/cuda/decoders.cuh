@@ -122,6 +122,31 @@ struct PairDecoder<Format::kFp8, __half> {
   }
 };
 
+// Reorders eight codes so that the pairs 0, 2, 1 and 3 have them in order.
+__device__ __forceinline__ uint32_t pair_neighbours(uint32_t codes) {
+  return logic<choose>(0x0000f0f0, codes >> 12, logic<choose>(0x0f0f0000, codes << 12, codes));
+}
+__device__ __forceinline__ uint2 pair_neighbours(uint2 codes) {
+  return {__byte_perm(codes.x, codes.y, 0x6240), __byte_perm(codes.x, codes.y, 0x7351)};
+}
+
+// Eight codes of each of the two rows that a thread has of a multiply's left operand.
+template <class Decoder, class Element>
+struct CodedRows {
+  typename Decoder::Codes codes[2];
+  Pair<Element> scales;  // of both rows, times kScaleFactor
+  Pair<Element> zeros;   // plus kRawZero
+
+  [[nodiscard]] __device__ __forceinline__ uint32_t weights(int row, int pair) const {
+    const auto own = [&](const Pair<Element>& both) {
+      return row == 0 ? Pair<Element>{both.x, both.x} : Pair<Element>{both.y, both.y};
+    };
+    Pair<Element> values = Decoder::raw(codes[row], pair);
+    if constexpr (Decoder::kHasZeros) values = __hsub2_rn(values, own(zeros));
+    return bit_cast<uint32_t>(__hmul2_rn(values, own(scales)));
+  }
+};
+
 // widen_float() for several numbers, in place and with one choice of dtype. They are then multiplied by `factor`.
 template <int kCount>
 __device__ __forceinline__ void widen_floats(DType dtype, float factor, uint32_t (&words)[kCount]) {

@@ -5,6 +5,9 @@
 //   start(stage, depth, end)            begins to fill a stage; depths from `end` on are zero
 //   finish(stage, scratch, depth, end)  runs once this thread's copies have landed, and returns the finished panel
 //
+// A left operand that is decoded into registers has no Layout. It has fragments(stage, depth, end) in its place, and
+// factor_of_row(i) for the finished sums.
+//
 // `rows`, in shared memory, names the matrix row behind each row of the tile, or -1.
 #pragma once
 

@@ -26,6 +26,9 @@ struct Tile {
   static constexpr int kThreads = 128;
   static constexpr int kLeftWarps = kLeftWarpCount;
   static constexpr int kRightWarps = kThreads / kWarpSize / kLeftWarps;
+
+  // The same tile, but each warp has every right row.
+  using InStrips = Tile<Element, kLeft, kRight, kDepthBytes, kThreads / kWarpSize, kStages>;
 };
 
 // From few right rows, where only the left operand's bandwidth counts, to many.
@@ -81,6 +84,14 @@ __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint3
 #undef MOESAIC_MMA
 }
 
+// One stage of a left operand that never lies in shared memory as numbers. Lane 4 * g + t has 16 neighbouring depths
+// of each 64, from 16 * t on. A chunk is 8 of those, and makes two multiplies.
+template <class Tile>
+struct Fragments {
+  static constexpr int kChunks = Tile::kDepth / 32;
+  uint32_t registers[kChunks][Tile::kLeft / Tile::kLeftWarps / 16][2][4];
+};
+
 // A tile's sums, in the layout of mma.m16n8k16: lane 4 * g + t has the left rows g and g + 8 and the right rows 2 * t
 // and 2 * t + 1 of each piece of 16 x 8.
 template <class Tile>
@@ -89,6 +100,9 @@ class Sums {
   // How share() lays them out: a line for each right row, padded to keep the stores off each other's banks.
   static constexpr int kSharedStride = Tile::kLeft + 4;
   static constexpr int kSharedBytes = Tile::kRight * kSharedStride * sizeof(float);
+
+  static constexpr int kOwnLeftRows = Tile::kLeft / Tile::kLeftWarps / 8;
+  static __device__ __forceinline__ unsigned left_row(int own) { return first_left() + 8 * own + lane() / 4; }
 
   // Adds the product of one stage, unless all of this warp's right rows lie past `right_rows`.
   template <class Left, class Right>
@@ -99,6 +113,40 @@ class Sums {
     } else {
       add_halves<Left, Right>(shared_address(left), shared_address(right));
     }
+  }
+
+  // The same for a tile in strips, as far as `right_rows` reach.
+  template <class Right>
+  __device__ __forceinline__ void add_stage(const Fragments<Tile>& left, const char* right, int right_rows) {
+    static_assert(Tile::kRightWarps == 1);
+    constexpr int kAtOnce = std::min(kRightPieces / 2, 4);
+    const unsigned own = Right::chunk_offset(lane() / 4, lane() % 4 * 2);
+#pragma unroll
+    for (int first = 0; first < kRightPieces; first += kAtOnce) {
+      if (first > 0 && 8 * first >= right_rows) break;
+#pragma unroll
+      for (int chunk = 0; chunk < Fragments<Tile>::kChunks; ++chunk) {
+        const char* chunks = right + (own ^ chunk % 2 * kVectorBytes) + chunk / 2 * 8 * kVectorBytes;
+#pragma unroll
+        for (int j = first; j < first + kAtOnce; ++j) {
+          const uint4 b = *reinterpret_cast<const uint4*>(chunks + 8 * j * Right::kLineBytes);
+#pragma unroll
+          for (int i = 0; i < kLeftPieces; ++i) {
+            mma<typename Tile::Element>(sums_[i][j], left.registers[chunk][i][0], b.x, b.y);
+            mma<typename Tile::Element>(sums_[i][j], left.registers[chunk][i][1], b.z, b.w);
+          }
+        }
+      }
+    }
+  }
+
+  // Multiplies the sums of left_row(i) by factor_of(i).
+  template <class FactorOf>
+  __device__ __forceinline__ void scale(FactorOf factor_of) {
+    float factors[kOwnLeftRows];
+#pragma unroll
+    for (int i = 0; i < kOwnLeftRows; ++i) factors[i] = factor_of(i);
+    for_each([&](int i, int j, int r) { sums_[i][j][r] *= factors[2 * i + r / 2]; });
   }
 
   // Adds these sums to `total`, and starts again from zero.
@@ -198,7 +246,7 @@ class Sums {
     for (int quad = 0; quad < Tile::kDepth / 4; ++quad) {
       float4 a[2 * kLeftPieces];
 #pragma unroll
-      for (int i = 0; i < 2 * kLeftPieces; ++i) a[i] = load_quad<Left>(left, first_left() + 8 * i + lane() / 4, quad);
+      for (int i = 0; i < 2 * kLeftPieces; ++i) a[i] = load_quad<Left>(left, left_row(i), quad);
 #pragma unroll
       for (int j = 0; j < 2 * kRightPieces; ++j) {
         const float4 b = load_quad<Right>(right, first_right() + j / 2 * 8 + lane() % 4 * 2 + j % 2, quad);
@@ -227,6 +275,7 @@ size_t product_shared_bytes(int64_t depth) {
 template <class Tile, class Left, class Right, class AfterStage>
 __device__ __forceinline__ void multiply(Left& left, Right& right, int right_rows, int begin, int end, char* shared,
                                          Sums<Tile>& sums, AfterStage after_stage) {
+  constexpr bool kInRegisters = !requires { typename Left::Layout; };
   constexpr int kAhead = Tile::kStages - 1;
   constexpr int kStageBytes = Left::kStageBytes + Right::kStageBytes;
   char* const ring = shared + Left::kScratchBytes;
@@ -248,12 +297,18 @@ __device__ __forceinline__ void multiply(Left& left, Right& right, int right_row
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     if (step >= 0) {
-      sums.template add_stage<typename Left::Layout, typename Right::Layout>(
-          left_panel, ring + to_use + Left::kStageBytes, right_rows);
+      const char* right_panel = ring + to_use + Left::kStageBytes;
+      if constexpr (kInRegisters) {
+        sums.template add_stage<typename Right::Layout>(left.fragments(left_panel, depth, end), right_panel,
+                                                        right_rows);
+      } else {
+        sums.template add_stage<typename Left::Layout, typename Right::Layout>(left_panel, right_panel, right_rows);
+      }
       after_stage(depth + Tile::kDepth);
     }
     to_fill = to_use;
   }
+  if constexpr (kInRegisters) sums.scale([&](int i) { return left.factor_of_row(i); });
 }
 
 }  // namespace moesaic::cuda

@@ -69,12 +69,7 @@ struct DecodedWeights {
     }
 
    private:
-    // Of a thread's two rows.
-    struct Piece {
-      Codes codes[2];
-      Pair<Element> scales;
-      Pair<Element> zeros;
-    };
+    using Piece = CodedRows<Decoder, Element>;
 
     static constexpr int kBatch = Tile::kTokens <= kWarpSize ? 2 : 1;  // any more, and ptxas lacks the registers
     static __device__ constexpr int unit_of(int piece) { return piece / Tile::kSlabs; }
@@ -103,12 +98,7 @@ struct DecodedWeights {
     static __device__ __forceinline__ void decode(const Piece& piece, uint32_t (&fragments)[2][4]) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const auto own = [&](const Pair<Element>& rows) {
-          return i % 2 == 0 ? Pair<Element>{rows.x, rows.x} : Pair<Element>{rows.y, rows.y};
-        };
-        Pair<Element> pair = Decoder::raw(piece.codes[i % 2], i / 2);
-        if constexpr (Decoder::kHasZeros) pair = __hsub2_rn(pair, own(piece.zeros));
-        fragments[i / 4][i % 4] = bit_cast<uint32_t>(__hmul2_rn(pair, own(piece.scales)));
+        fragments[i / 4][i % 4] = piece.weights(i % 2, i / 2);
         cute::warpgroup_fence_operand(fragments[i / 4][i % 4]);
       }
     }

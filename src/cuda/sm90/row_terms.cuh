@@ -7,10 +7,6 @@
 
 namespace moesaic::cuda::sm90 {
 
-__device__ __forceinline__ bool scales_whole_rows(const WeightStack& weights) {
-  return weights.scales.first.columns == 1;
-}
-
 __device__ __forceinline__ const char* address_of(const void* data, DType dtype, int64_t index) {
   return static_cast<const char*>(data) + index * element_size(dtype);
 }

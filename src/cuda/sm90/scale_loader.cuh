@@ -25,8 +25,7 @@ class ScaleLoader {
     Half planes[Decoder::kHasZeros ? 2 : 1][2];  // scales, and then zeros
   };
   static __device__ __forceinline__ int halves(const WeightStack& weights) {
-    return weights.scales.first.columns == 1 || (weights.block_columns | weights.column_offset) % kDealtGroup == 0 ? 1
-                                                                                                                   : 2;
+    return scales_whole_rows(weights) || (weights.block_columns | weights.column_offset) % kDealtGroup == 0 ? 1 : 2;
   }
   static __device__ __forceinline__ unsigned entry_of(unsigned row) { return row / 16 * 8 + row % 8; }
 
