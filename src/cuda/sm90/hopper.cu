@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/formats.h"
 #include "cuda/combine.cuh"
@@ -33,10 +34,10 @@ bool fits_policy(const Gemm& step) {
   if (w.format == Format::kPlain) return true;
   if (w.transposed || w.scales.first.column_stride != 1 || (w.zeros && w.zeros.first.column_stride != 1)) return false;
   if (w.format != Format::kFp8 && w.inputs % kDealtGroup != 0) return false;
-  if (w.scales.first.columns == 1 && !w.zeros) return true;
+  if (scales_whole_rows(w) && !w.zeros) return true;
   if (w.format != Format::kFp8) {
     const bool has_plain_blocks = shares_scale(w, 16) && std::has_single_bit(static_cast<uint32_t>(w.block_columns));
-    return w.block_rows == 1 && (w.scales.first.columns == 1 || has_plain_blocks) &&
+    return w.block_rows == 1 && (scales_whole_rows(w) || has_plain_blocks) &&
            std::max(w.scales.first.row_stride, w.zeros.first.row_stride) < 1 << 30;
   }
   const int64_t half = step.has_halves() ? w.outputs / 2 : 0;
@@ -61,9 +62,14 @@ const Kernel& find_kernel(TileSize size, const Gemm& gemm) {
   return gemm.in.dtype == DType::kBFloat16 ? find(__nv_bfloat16{}) : find(__half{});
 }
 
-// The groups of rows that a product would have under `kernel` if the routing were even.
+// The groups of rows that a product would have under `kernel` if the routing were random: half of the experts are taken
+// to have somewhat fewer rows than the mean, and half to have more.
 int64_t likely_groups(const Kernel& kernel, const Gemm& gemm) {
-  return std::max(gemm.likely_experts(), gemm.likely_rows() / kernel.tokens);
+  const int64_t experts = gemm.likely_experts();
+  const double mean = static_cast<double>(gemm.likely_rows()) / experts;
+  const double spread = experts > 1 ? std::sqrt(mean) : 0;
+  const auto groups_of = [&](double rows) { return std::ceil(rows / kernel.tokens); };
+  return experts * (groups_of(mean - spread / 2) + groups_of(mean + spread)) / 2;
 }
 
 // The work of each multiprocessor under `kernel`, counted in its longest tiles.
@@ -87,7 +93,7 @@ TileSize choose_tile(Products products, int multiprocessors) {
     float waves;
   };
   static constexpr Need kPlain[] = {
-      {TileSize::kLarge, 108, 2}, {TileSize::kMedium, 12, 0.25}, {TileSize::kMedium, 0, 4}};
+      {TileSize::kLarge, 90, 2}, {TileSize::kMedium, 12, 0.25}, {TileSize::kMedium, 0, 4}};
   static constexpr Need kFp8[] = {{TileSize::kLarge, 20, 0}, {TileSize::kMedium, 0, 2.5}};
   static constexpr Need kDecoded[] = {{TileSize::kLarge, 16, 0}, {TileSize::kMedium, 0, 2.5}};
 
