@@ -23,16 +23,16 @@ std::vector<DeviceFacts> query_devices() {
   return devices;
 }
 
-// The limit is raised to the device's own, so threads that race to set it agree.
-void allow_large_shared_memory(const void* kernel, int device) {
-  thread_local std::map<std::pair<const void*, int>, bool> allowed;
-  bool& done = allowed[{kernel, device}];
-  if (done) return;
+// Raises a kernel's limit on shared memory to the device's own, so that threads which race to set it agree. Returns
+// whether the kernel was compiled for sm_90 or later: a newer GPU can also run older PTX, which does not await.
+bool prepare(const void* kernel, int device) {
+  thread_local std::map<std::pair<const void*, int>, bool> awaits;
+  if (const auto known = awaits.find({kernel, device}); known != awaits.end()) return known->second;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   const int bytes = device_facts(device).shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
-  done = true;
+  return awaits[{kernel, device}] = attributes.ptxVersion >= 90;
 }
 
 }  // namespace
@@ -57,12 +57,13 @@ dim3 blocks_for(int64_t items, int64_t per_block) {
 
 void launch_kernel(const Run& run, const void* kernel, const Grid& grid, void** arguments) {
   if (run.dry() || grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
-  if (grid.shared_bytes > 32 * 1024) allow_large_shared_memory(kernel, run.device());
-  cudaLaunchAttribute early_start{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
-                                  grid.shared_bytes, static_cast<cudaStream_t>(run.stream()),
-                                  &early_start,      device_facts(run.device()).capability >= 90 ? 1U : 0U};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {1, grid.cluster_height, 1};
+  const unsigned count = !prepare(kernel, run.device()) ? 0 : grid.cluster_height > 1 ? 2 : 1;
+  const cudaLaunchConfig_t config{
+      grid.blocks, dim3(grid.threads), grid.shared_bytes, static_cast<cudaStream_t>(run.stream()), attributes, count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 

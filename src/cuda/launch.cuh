@@ -27,6 +27,7 @@ struct Grid {
   dim3 blocks;
   int threads = 0;
   size_t shared_bytes = 0;
+  unsigned cluster_height = 1;  // in blocks; more needs sm_90
 };
 
 // A grid with a block for every `per_block` items. Throws if one launch cannot have that many.
