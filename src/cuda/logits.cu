@@ -1,31 +1,23 @@
-// The router's product. There are few experts, so a small batch can fill the GPU only by splitting the depth, and a
-// token's logits must not depend on that. The depth is therefore always cut into the same segments, whose sums are
-// added in order: by the one block that makes them all, by a block that has a warp for each, or by a second launch
-// after each has had a block of its own.
+// The router's product. Its segments (see logits.cuh) are added by the one block that makes them all, by a block that
+// has a warp for each, or by a second launch after each has had a block of its own.
+#include "cuda/logits.cuh"
 #include "cuda/operands.cuh"
 #include "cuda/portable.h"
 
 namespace moesaic::cuda {
 namespace {
 
-constexpr int kMostSegments = 8;
-constexpr int kSegmentUnit = 128;  // a multiple of every tile's depth
 constexpr int kAddingThreads = 128;
 constexpr int kPiece = 8;
 
 struct Plan {
-  int segment = 0;
-  int segments = 0;
+  Segments segments;
   int experts = 0;  // in a block of multiply_few()
   int expert_tiles = 0;
   bool chunked_router = false;
   bool chunked_x = false;
   float* partials = nullptr;  // [segments, T, E], if each segment has its own block
 };
-
-__device__ __forceinline__ float with_bias(const Logits& step, int64_t expert, float sum) {
-  return step.bias ? sum + step.bias.at(0, expert) : sum;
-}
 
 template <class Tile>
 using Router = PlainOperand<Tile, Tile::kLeft, false>;
@@ -46,18 +38,18 @@ __global__ void __launch_bounds__(Tile::kThreads)
   __syncthreads();
   Router<Tile> router(step.router, experts, plan.chunked_router);
   Tokens<Tile> x(step.x, tokens, plan.chunked_x);
-  const int begin = static_cast<int>(blockIdx.y) * plan.segment;
+  const int begin = static_cast<int>(blockIdx.y) * plan.segments.length;
   const int depth = static_cast<int>(step.x.columns);
-  const int end = plan.partials != nullptr ? begin + min(plan.segment, depth - begin) : depth;
+  const int end = plan.partials != nullptr ? begin + min(plan.segments.length, depth - begin) : depth;
   await_previous_kernel();
 
   Sums<Tile> total;
   Sums<Tile> sums;
-  int segment_end = begin + plan.segment;
+  int segment_end = begin + plan.segments.length;
   multiply(router, x, token_count, begin, end, stages, sums, [&](int reached) {
     if (reached != segment_end && reached < end) return;
     sums.move_to(total);
-    segment_end += plan.segment;
+    segment_end += plan.segments.length;
   });
   auto* shared = reinterpret_cast<float*>(stages);
   total.share(shared);
@@ -82,24 +74,24 @@ __global__ void __launch_bounds__(kAddingThreads) add_segments(const __grid_cons
   if (index >= size) return;
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kMostSegments; ++i) sum += i < plan.segments ? plan.partials[i * size + index] : 0.F;
+  for (int i = 0; i < Segments::kMost; ++i) sum += i < plan.segments.count ? plan.partials[i * size + index] : 0.F;
   step.out.row<float>(0)[index] = with_bias(step, expert, sum);
 }
 
 // For a few tokens, straight from global memory into registers: a block takes kPiece tokens and `plan.experts` experts.
 // A lane reads four neighbouring inputs of each 16, which are added in one step whatever their order.
 template <class Element>
-__global__ void __launch_bounds__(kMostSegments* kWarpSize)
+__global__ void __launch_bounds__(Segments::kMost* kWarpSize)
     multiply_few(const __grid_constant__ Logits step, const Plan plan) {
   constexpr int kBatch = 32;
-  __shared__ float2 partials[kMostSegments][kWarpSize];
+  __shared__ float2 partials[Segments::kMost][kWarpSize];
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   const int lane = static_cast<int>(threadIdx.x % kWarpSize);
   const int first_expert = static_cast<int>(blockIdx.x) * plan.experts;
   const int experts = min(plan.experts, static_cast<int>(step.out.columns) - first_expert);
   const int token = static_cast<int>(blockIdx.y) * kPiece + lane / 4;
-  const int begin = warp * plan.segment;
-  const int depth = min(plan.segment, static_cast<int>(step.x.columns) - begin);
+  const int begin = warp * plan.segments.length;
+  const int depth = min(plan.segments.length, static_cast<int>(step.x.columns) - begin);
   const Element* router = step.router.row<Element>(first_expert + lane / 4) + begin;
   const Element* x = step.x.row<Element>(token) + begin;
   const int router_depth = lane / 4 < experts ? depth : 0;
@@ -143,7 +135,7 @@ bool launch_few(const Run& run, const Logits& step, Plan plan, int multiprocesso
     for (plan.experts = 1; plan.experts <= kPiece; plan.experts *= 2) {
       const int64_t blocks = ceil_div(step.out.columns, plan.experts);
       if (blocks * pieces > multiprocessors) continue;
-      launch(run, multiply_few<Element>, {dim3(blocks, pieces), kMostSegments * kWarpSize}, step, plan);
+      launch(run, multiply_few<Element>, {dim3(blocks, pieces), Segments::kMost * kWarpSize}, step, plan);
       return true;
     }
   }
@@ -162,10 +154,10 @@ void launch_logits(Run& run, const Logits& step, Plan plan, bool split) {
   plan.chunked_x = has_chunks<typename Tile::Element>(step.x, false);
   const int64_t size = step.out.rows * step.out.columns;
   Grid grid{blocks_for(tiles_of<Tile>(step)), Tile::kThreads,
-            product_shared_bytes<Tile, Router<Tile>, Tokens<Tile>>(split ? plan.segment : step.x.columns)};
+            product_shared_bytes<Tile, Router<Tile>, Tokens<Tile>>(split ? plan.segments.length : step.x.columns)};
   if (split) {
-    plan.partials = run.take<float>(plan.segments * size);
-    grid.blocks.y = plan.segments;
+    plan.partials = run.take<float>(plan.segments.count * size);
+    grid.blocks.y = plan.segments.count;
   }
   launch(run, multiply_segments<Tile>, grid, step, plan);
   if (split) launch(run, add_segments, {blocks_for(size, kAddingThreads), kAddingThreads}, step, plan);
@@ -174,18 +166,15 @@ void launch_logits(Run& run, const Logits& step, Plan plan, bool split) {
 }  // namespace
 
 void Portable::logits(Run& run, const Logits& step) const {
-  Plan plan;
-  plan.segment =
-      static_cast<int>(round_up(ceil_div(std::max<int64_t>(step.x.columns, 1), kMostSegments), kSegmentUnit));
-  plan.segments = static_cast<int>(ceil_div(step.x.columns, plan.segment));
+  const Plan plan{Segments(step.x.columns)};
   const int multiprocessors = device_facts(run.device()).multiprocessors;
   with_element(step.x.dtype == step.router.dtype ? step.x.dtype : DType::kFloat32, [&]<class Element>(Element) {
     // A dry run goes on, so that its workspace serves for any alignment.
     if (!run.dry() && launch_few<Element>(run, step, plan, multiprocessors)) return;
-    if (tiles_of<NarrowTile<Element>>(step) * plan.segments <= 2 * multiprocessors) {
-      launch_logits<NarrowTile<Element>>(run, step, plan, plan.segments > 1);
+    if (tiles_of<NarrowTile<Element>>(step) * plan.segments.count <= 2 * multiprocessors) {
+      launch_logits<NarrowTile<Element>>(run, step, plan, plan.segments.count > 1);
     } else {
-      const bool split = plan.segments > 1 && 2 * tiles_of<MediumTile<Element>>(step) < multiprocessors;
+      const bool split = plan.segments.count > 1 && 2 * tiles_of<MediumTile<Element>>(step) < multiprocessors;
       launch_logits<MediumTile<Element>>(run, step, plan, split);
     }
   });

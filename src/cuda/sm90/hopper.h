@@ -16,6 +16,7 @@ class Hopper : public Portable {
   [[nodiscard]] std::string_view name() const override { return name_; }
   [[nodiscard]] bool runs_on(int device) const override;
 
+  void logits(Run& run, const Logits& step) const override;
   void gemm(Run& run, const Gemm& step) const override;
   void project(Run& run, const Gemm& up, const Gemm& down) const override;
   void layer(Run& run, const Layer& layer) const override;
