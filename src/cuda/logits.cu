@@ -19,6 +19,10 @@ struct Plan {
   float* partials = nullptr;  // [segments, T, E], if each segment has its own block
 };
 
+__device__ __forceinline__ float with_bias(const Logits& step, int64_t expert, float sum) {
+  return step.bias ? sum + step.bias.at(0, expert) : sum;
+}
+
 template <class Tile>
 using Router = PlainOperand<Tile, Tile::kLeft, false>;
 template <class Tile>

@@ -22,8 +22,4 @@ struct Segments {
   int count;
 };
 
-__device__ __forceinline__ float with_bias(const Logits& step, int64_t expert, float sum) {
-  return step.bias ? sum + step.bias.at(0, expert) : sum;
-}
-
 }  // namespace moesaic::cuda

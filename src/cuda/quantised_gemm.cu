@@ -73,6 +73,7 @@ class RegisterWeights {
   __device__ __forceinline__ void decode(const char* stage, int first, float2 scales, Fragments<Tile>& result) const {
     constexpr bool kFp8 = kFormat == Format::kFp8;  // its scales need fp32
     using Decoder = PairDecoder<kFormat, std::conditional_t<kFp8, __half, Element>>;
+    static_assert(kFormat == Format::kFp4 || Decoder::kSumFactor == 1, "factor_of_row() must apply it");
     const auto upper = Runs<Tile>::template codes<Decoder>(stage, first);
     const auto lower = Runs<Tile>::template codes<Decoder>(stage, first + 1);
 #pragma unroll
@@ -143,7 +144,7 @@ class TransposedWeights {
     runs_.get_scales(scales);
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) scales[i] = line(i) < end - depth ? scales[i] * rows_[i].global : 0.F;
-    const Runs<Tile> runs = runs_;
+    const Runs<Tile> runs = runs_;  // keeps this stage's zero points, which fetch() replaces
     fetch(depth + Tile::kDepth, end);
     __syncthreads();  // every warp has multiplied by the panel before
     with_codec(weights_.format, [&]<class Policy>(Policy) {
