@@ -37,8 +37,9 @@ def options(device, dtype):
     inputs |= {"first_expert": 2, "num_experts": 10, "identity_from": 8, "weight_on_input": True, "recompute": True}
     buffers = [torch.zeros(inputs[name].shape).to(device) for name in ("w1", "w2")]
     gradients(moesaic.experts, to(device, inputs) | {"grad_buffers": buffers})
-    for tokens in (3, 300, 900, 2500, 5000, 9000):
-        moesaic.router_logits(*(torch.randn(rows, 520).to(dtype).to(device) for rows in (tokens, 40)))
+    # The last two have enough logits for Hopper's unsplit tiles, of one team and of two.
+    for sizes in ((3, 40), (300, 40), (900, 40), (2500, 40), (5000, 40), (9000, 40), (3500, 130), (9000, 130)):
+        moesaic.router_logits(*(torch.randn(rows, 520).to(dtype).to(device) for rows in sizes))
     moesaic.moe(**to(device, make_layer(3, 72, 40, 16, dtype) | RULES["sigmoid_bias_group"](3, 16)))
 
 
