@@ -37,9 +37,11 @@ def options(device, dtype):
     inputs |= {"first_expert": 2, "num_experts": 10, "identity_from": 8, "weight_on_input": True, "recompute": True}
     buffers = [torch.zeros(inputs[name].shape).to(device) for name in ("w1", "w2")]
     gradients(moesaic.experts, to(device, inputs) | {"grad_buffers": buffers})
-    # The last two have enough logits for Hopper's unsplit tiles, of one team and of two.
-    for sizes in ((3, 40), (300, 40), (900, 40), (2500, 40), (5000, 40), (9000, 40), (3500, 130), (9000, 130)):
-        moesaic.router_logits(*(torch.randn(rows, 520).to(dtype).to(device) for rows in sizes))
+    portable = [(tokens, 40, 520) for tokens in (3, 300, 900, 2500, 5000, 9000)]
+    # On Hopper, tiles of one team and of two: split, and then whole.
+    hopper = [(300, 130, 1544), (600, 130, 1032), (3500, 130, 520), (9000, 130, 520)]
+    for *sizes, hidden in portable + hopper:
+        moesaic.router_logits(*(torch.randn(rows, hidden).to(dtype).to(device) for rows in sizes))
     moesaic.moe(**to(device, make_layer(3, 72, 40, 16, dtype) | RULES["sigmoid_bias_group"](3, 16)))
 
 
@@ -77,7 +79,7 @@ def cases(backends):
             if name in whole or "/" not in name:
                 yield from ((name, partial(function, dtype=dtype)) for function in (options, pieces))
             counts = (3, 40, 130) if name in whole else (3, 130) if "/" in name else ()
-            kinds = ["plain", "transposed", "fp8_block", "mxfp4", "int4", "int8"] + ["odd"] * (name in whole)
+            kinds = ["plain", "transposed", "fp8_block", "mxfp4", "nvfp4", "int4", "int8"] + ["odd"] * (name in whole)
             for weights, tokens in itertools.product(kinds, counts):
                 yield name, partial(layer, dtype=dtype, weights=weights, tokens=tokens)
 

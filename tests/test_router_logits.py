@@ -5,7 +5,7 @@ import moesaic
 from helpers import DTYPES, LAYOUTS, assert_same_bits, assert_within_bound, integers, laid_out, name_of, to
 
 # On a GPU these counts reach each kernel, with and without a split of the depth.
-TOKENS = [1, 9, 100, 333, 1500, 3000, 9001]
+TOKENS = [1, 9, 100, 333, 700, 1500, 3000, 9001]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)

@@ -16,7 +16,8 @@
 namespace moesaic::cuda::sm90 {
 namespace {
 
-constexpr int kExperts = 128;  // in a tile
+constexpr int kExperts = 128;                    // in a tile
+constexpr int64_t kLeastTermsToSplit = 400'000;  // for each multiprocessor
 
 struct LogitsJob {
   CUtensorMap x_map;
@@ -45,11 +46,17 @@ class LogitsBlock {
     __syncthreads();
     await_previous_kernel();
 
-    if (warp < kMathThreads / kWarpSize) {
-      multiply(steps, job.segments.length / kLineSize, warp);
+    const bool multiplies = warp < kMathThreads / kWarpSize;
+    Sums total = {};
+    if (multiplies) {
+      multiply(steps, job.segments.length / kLineSize, warp, total);
     } else if (lane() == 0) {
       load(job, first_token, first_expert, begin, steps);
     }
+    // The totals take the stages' place. A barrier of the math warps alone would do, but then racecheck reports the
+    // reads in store(), although cluster.sync() comes before them.
+    __syncthreads();
+    if (multiplies) share(total, warp);
     const auto cluster = cooperative_groups::this_cluster();
     cluster.sync();
     store(job.step, first_token, first_expert, warp);
@@ -57,8 +64,9 @@ class LogitsBlock {
   }
 
  private:
-  static constexpr int kStages = kTeams == 1 ? 4 : 6;  // two blocks of one team fit a multiprocessor
+  static constexpr int kStages = kTeams == 1 ? 9 : 7;  // all that fit, since few blocks must hide the latency
   using StageRing = Ring<kStages>;
+  using Sums = float[kExperts / 2];
 
   struct Stage {
     alignas(1024) char x[kTokens * kLineBytes];
@@ -79,10 +87,8 @@ class LogitsBlock {
     }
   }
 
-  // Leaves the total in `totals_`.
-  __device__ __forceinline__ void multiply(int steps, int segment_steps, int warp) {
-    float total[kExperts / 2] = {};
-    float sums[kExperts / 2] = {};
+  __device__ __forceinline__ void multiply(int steps, int segment_steps, int warp, Sums& total) {
+    Sums sums = {};
     typename StageRing::Cursor at;
 #pragma unroll 1
     for (int left = steps; left > 0; left -= segment_steps) {
@@ -111,7 +117,9 @@ class LogitsBlock {
 #pragma unroll
       for (int i = 0; i < kExperts / 2; ++i) total[i] += sums[i];
     }
-    sync_threads(1, kMathThreads);
+  }
+
+  __device__ __forceinline__ void share(const Sums& total, int warp) {
 #pragma unroll
     for (int i = 0; i < kExperts / 2; i += 2) {
       float* pair = &totals_[warp * 16 + lane() / 4 + i % 4 * 4][i / 4 * 8 + lane() % 4 * 2];
@@ -174,14 +182,18 @@ void Hopper::logits(Run& run, const Logits& step) const {
                     can_map({step.router}, 1);
   const int multiprocessors = device_facts(run.device()).multiprocessors;
   const int64_t size = step.out.rows * step.out.columns;
-  const int64_t tiles = ceil_div(step.out.columns, kExperts) * ceil_div(step.out.rows, kMmaRows);
-  // A split pays while all its clusters run at once, and whole tiles once they fill a third of the GPU.
-  const bool split = size > kExperts * multiprocessors && tiles * Segments::kMost <= multiprocessors;
-  const bool whole = 3 * size >= kExperts * kMmaRows * multiprocessors;
+  const auto tiles_of = [&](int teams) {
+    return ceil_div(step.out.columns, kExperts) * ceil_div(step.out.rows, teams * kMmaRows);
+  };
+  // A split pays for enough work while all its clusters run at once, which they cannot on the whole GPU. Whole tiles
+  // pay once the logits would fill a third of the GPU, or the tiles two thirds.
+  const int most_clusters = multiprocessors * 3 / 4 / Segments::kMost;
+  const bool split = tiles_of(2) <= most_clusters && size * step.x.columns >= kLeastTermsToSplit * multiprocessors;
+  const bool whole = 3 * size >= kExperts * kMmaRows * multiprocessors || 3 * tiles_of(1) >= 2 * multiprocessors;
   // A dry run asks for the portable kernels' workspace, which then serves for any alignment.
   if (run.dry() || !fits || !(split || whole)) return Portable::logits(run, step);
-  if (tiles > multiprocessors) return launch_logits<2>(run, step, false);
-  launch_logits<1>(run, step, split);
+  const bool one_team = tiles_of(1) <= (split ? most_clusters : multiprocessors);
+  (one_team ? launch_logits<1> : launch_logits<2>)(run, step, split);
 }
 
 }  // namespace moesaic::cuda::sm90
