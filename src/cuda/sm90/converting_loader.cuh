@@ -27,16 +27,16 @@ class ConvertingLoader {
   template <class Ring, class Turn>
   __device__ __forceinline__ void load_all(Stage* stages, Scales* scales, Ring& ring, Turn& at) const {
     const int steps = pass_.steps;
-    int first = 0;  // of the next two tokens to write
+    int first = 0;  // of the tokens of the next sweep
 #pragma unroll 1
     while (at.step < steps) {
-      uint4 vectors[kInFlight];
-      read(at.step, first, vectors);
+      Vectors sweeps[kInFlight / kVectors];
+      read(at.step, first, sweeps);
 #pragma unroll
-      for (const uint4& vector : vectors) {
+      for (const Vectors& vectors : sweeps) {
         if (first == 0) ring.await_free(at);
-        write(stages[at.slot], scales, at.slot, first + lane() / kFp8Lanes, vector);
-        first += 2;
+        write(stages[at.slot], scales, at.slot, first + lane() / kLanes, vectors);
+        first += kSweepTokens;
         if (first < rows_) continue;
         first = 0;
         ptx::fence_proxy_async(ptx::space_shared);
@@ -48,36 +48,49 @@ class ConvertingLoader {
   }
 
  private:
-  static constexpr int kInFlight = 8;
+  static constexpr int kInFlight = 8;  // vectors
+  // In one sweep a lane has this many vectors of a token, kLanes apart, over which it spreads the cost of addressing.
+  static constexpr int kVectors = kForm == RowForm::kDealt ? 4 : 2;
+  static constexpr int kLanes = kFp8Lanes / kVectors;  // that share a token
+  static constexpr int kSweepTokens = kWarpSize / kLanes;
+  using Vectors = uint4[kVectors];
 
-  // Each vector is of two tokens, one in each half of the warp. After a stage's last token comes this warp's next
-  // stage.
-  __device__ __forceinline__ void read(int step, int first, uint4 (&vectors)[kInFlight]) const {
+  // After a stage's last token comes this warp's next stage.
+  __device__ __forceinline__ void read(int step, int first, Vectors (&sweeps)[kInFlight / kVectors]) const {
     const auto* data = static_cast<const Element*>(pass_.gemm.in.data);
     const auto row_stride = static_cast<uint32_t>(pass_.gemm.in.row_stride);
     const auto columns = static_cast<uint32_t>(pass_.gemm.in.columns);
-    uint32_t column = step * kFp8Group + lane() % kFp8Lanes * 8;
+    uint32_t column = step * kFp8Group + lane() % kLanes * 8;
 #pragma unroll
-    for (uint4& vector : vectors) {
-      const uint32_t source = __shfl_sync(kAllLanes, source_, first + lane() / kFp8Lanes);
+    for (Vectors& vectors : sweeps) {
+      const int token = first + lane() / kLanes;
+      const uint32_t source = __shfl_sync(kAllLanes, source_, token);
       const auto* address = reinterpret_cast<const uint4*>(data + uint64_t{source} * row_stride + column);
-      vector = column < columns ? __ldcg(address) : uint4{};
-      first = first + 2 < rows_ ? first + 2 : 0;
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        vectors[i] = token < rows_ && column + i * kLanes * 8 < columns ? __ldcg(address + i * kLanes) : uint4{};
+      }
+      first = first + kSweepTokens < rows_ ? first + kSweepTokens : 0;
       column += first == 0 ? kWarps * kFp8Group : 0;
     }
   }
 
-  __device__ __forceinline__ void write(Stage& stage, Scales* scales, int slot, unsigned token, uint4 vector) const {
+  __device__ __forceinline__ void write(Stage& stage, Scales* scales, int slot, unsigned token,
+                                        const Vectors& v) const {
     const auto at = [&](unsigned byte) {
       return stage.lines[byte / kLineBytes] + token * kLineBytes + (byte % kLineBytes ^ token % 8 * kVectorBytes);
     };
-    const unsigned piece = lane() % kFp8Lanes;
+    const unsigned place = lane() % kLanes;
     if constexpr (kForm == RowForm::kDealt) {
-      *reinterpret_cast<uint4*>(at(piece * kVectorBytes)) = deal(vector);
+      static_assert(kLanes * 8 == kDealtGroup);
+#pragma unroll
+      for (int i = 0; i < 4 * kVectors; ++i)
+        reinterpret_cast<uint32_t*>(at(i * kVectorBytes))[place] = dealt_pair(v[i / 4], i % 4);
     } else {
-      const Fp8Vector result = quantise_fp8<Element>(vector);
-      *reinterpret_cast<uint2*>(at(piece * 8)) = result.codes;
-      if (piece == 0) scales[slot][scale_place(token)] = result.scale;
+      const auto result = quantise_fp8<Element>(v);
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) *reinterpret_cast<uint2*>(at((i * kLanes + place) * 8)) = result.codes[i];
+      if (place == 0) scales[slot][scale_place(token)] = result.scale;
     }
   }
 

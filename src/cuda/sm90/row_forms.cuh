@@ -21,36 +21,51 @@ inline constexpr int kFp8Group = 128;
 inline constexpr int kFp8Lanes = kFp8Group / 8;
 inline constexpr int kDealtGroup = 32;
 
-struct Fp8Vector {
-  uint2 codes;
+template <int kVectors>
+struct Fp8Vectors {
+  uint2 codes[kVectors];
   float scale;
 };
 
-// Each half of a warp quantises one group, a vector to a lane. A NaN or an infinity makes the scale one too.
-template <class Element>
-__device__ __forceinline__ Fp8Vector quantise_fp8(uint4 vector) {
+// Neighbouring lanes quantise one group, of which each has any kVectors. A NaN or an infinity makes the scale one too.
+template <class Element, int kVectors>
+__device__ __forceinline__ Fp8Vectors<kVectors> quantise_fp8(const uint4 (&vectors)[kVectors]) {
   constexpr float kLargestCode = 448;
   constexpr uint32_t kMagnitudes = 0x7fff7fffU;
-  uint32_t largest = __vmaxu2(__vmaxu2(vector.x & kMagnitudes, vector.y & kMagnitudes),
-                              __vmaxu2(vector.z & kMagnitudes, vector.w & kMagnitudes));
+  uint32_t largest = 0;
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    const uint32_t own = __vmaxu2(__vmaxu2(vectors[i].x & kMagnitudes, vectors[i].y & kMagnitudes),
+                                  __vmaxu2(vectors[i].z & kMagnitudes, vectors[i].w & kMagnitudes));
+    largest = i == 0 ? own : __vmaxu2(largest, own);
+  }
   largest = max(largest & 0xffffU, largest >> 16);
 #pragma unroll
-  for (int distance = 1; distance < kFp8Lanes; distance *= 2)
+  for (int distance = 1; distance < kFp8Lanes / kVectors; distance *= 2)
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-  const float scale = Math<float>::at_least(unpack_pair<Element>(largest).x, 0x1p-100F) * (1 / kLargestCode);
-  const float inverse = Math<float>::reciprocal(scale);
-  float v[8];
-  unpack<Element>(vector, v);
-  const auto four = [&](int i) {
-    return __nv_fp8x4_e4m3(float4{v[i] * inverse, v[i + 1] * inverse, v[i + 2] * inverse, v[i + 3] * inverse}).__x;
-  };
-  return {{four(0), four(4)}, scale};
+  Fp8Vectors<kVectors> result;
+  result.scale = Math<float>::at_least(unpack_pair<Element>(largest).x, 0x1p-100F) * (1 / kLargestCode);
+  const float inverse = Math<float>::reciprocal(result.scale);
+#pragma unroll
+  for (int vector = 0; vector < kVectors; ++vector) {
+    float v[8];
+    unpack<Element>(vectors[vector], v);
+    const auto four = [&](int i) {
+      return __nv_fp8x4_e4m3(float4{v[i] * inverse, v[i + 1] * inverse, v[i + 2] * inverse, v[i + 3] * inverse}).__x;
+    };
+    result.codes[vector] = {four(0), four(4)};
+  }
+  return result;
+}
+
+// What a vector gives to dealt vector j: its inputs j and j + 4.
+__device__ __forceinline__ uint32_t dealt_pair(const uint4& vector, int j) {
+  return __byte_perm(j < 2 ? vector.x : vector.y, j < 2 ? vector.z : vector.w, j % 2 == 0 ? 0x5410 : 0x7632);
 }
 
 // Every four lanes deal 32 inputs, of which each brings one vector and takes one away.
 __device__ __forceinline__ uint4 deal(uint4 vector) {
-  uint32_t words[] = {__byte_perm(vector.x, vector.z, 0x5410), __byte_perm(vector.x, vector.z, 0x7632),
-                      __byte_perm(vector.y, vector.w, 0x5410), __byte_perm(vector.y, vector.w, 0x7632)};
+  uint32_t words[] = {dealt_pair(vector, 0), dealt_pair(vector, 1), dealt_pair(vector, 2), dealt_pair(vector, 3)};
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2) {  // word j of lane q changes places with word q of lane j
     const bool upper = (threadIdx.x & distance) != 0;
@@ -75,7 +90,7 @@ class Converted {
     if constexpr (kForm == RowForm::kDealt) {
       result_ = deal(vector);
     } else {
-      result_ = quantise_fp8<Element>(vector);
+      result_ = quantise_fp8<Element, 1>({vector});
     }
   }
 
@@ -83,13 +98,13 @@ class Converted {
     if constexpr (kForm == RowForm::kDealt) {
       *reinterpret_cast<uint4*>(out.row<Element>(row) + column) = result_;
     } else {
-      *reinterpret_cast<uint2*>(out.row<uint8_t>(row) + column) = result_.codes;
+      *reinterpret_cast<uint2*>(out.row<uint8_t>(row) + column) = result_.codes[0];
       if (column % kFp8Group == 0) scales.row<float>(row)[column / kFp8Group] = result_.scale;
     }
   }
 
  private:
-  std::conditional_t<kForm == RowForm::kDealt, uint4, Fp8Vector> result_;
+  std::conditional_t<kForm == RowForm::kDealt, uint4, Fp8Vectors<1>> result_;
 };
 
 // Converts all of `in`, whose rows are whole vectors.
