@@ -16,9 +16,6 @@
 
 namespace moesaic::cuda {
 
-template <class Element>
-using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
-
 template <Format kFormat, class Element>
 struct PairDecoder;
 
@@ -31,6 +28,13 @@ __device__ __forceinline__ uint32_t logic(uint32_t a, uint32_t b, uint32_t c) {
 }
 constexpr int choose(int mask, int one, int other) { return (one & mask) | (other & ~mask); }
 constexpr int mask_and_set(int bits, int mask, int set) { return (bits & mask) | set; }
+
+// A shift as a multiply, which leaves the logic unit to the masks. Every block is one thread high, but ptxas does not
+// know that, and so cannot make a shift of it again.
+__device__ __forceinline__ uint32_t shifted_left(uint32_t bits, int places) {
+  if (places > 0) asm("mul.lo.u32 %0, %0, %1;" : "+r"(bits) : "r"(blockDim.y << places));
+  return bits;
+}
 
 // Masked bits become the low ones of a number whose last place is 1.
 template <class Element>
@@ -62,10 +66,10 @@ struct PairDecoder<Format::kFp4, Element> {
     constexpr uint32_t kMagnitudes = 0x00070007U << kPlace;
     const int upper = j | kApart;
     const auto moved_to = [&](int place) {
-      return place >= 4 * upper ? codes << (place - 4 * upper) : codes >> (4 * upper - place);
+      return place >= 4 * upper ? shifted_left(codes, place - 4 * upper) : codes >> (4 * upper - place);
     };
     const uint32_t both = logic<choose>(kMagnitudes | kMagnitudes >> 4 * kApart, moved_to(kPlace), moved_to(12));
-    const auto pair = bit_cast<Pair<Element>>(both << 4 * (upper - j) & (kMagnitudes | 0x80008000U));
+    const auto pair = bit_cast<Pair<Element>>(shifted_left(both, 4 * (upper - j)) & (kMagnitudes | 0x80008000U));
     if constexpr (kHalf) return pair * __float2half2_rn(0x1p14F);
     return pair;
   }
@@ -146,39 +150,5 @@ struct CodedRows {
     return bit_cast<uint32_t>(__hmul2_rn(values, own(scales)));
   }
 };
-
-// widen_float() for several numbers, in place and with one choice of dtype. They are then multiplied by `factor`.
-template <int kCount>
-__device__ __forceinline__ void widen_floats(DType dtype, float factor, uint32_t (&words)[kCount]) {
-  const auto each = [&](auto to_float) {
-#pragma unroll
-    for (uint32_t& word : words) word = __float_as_uint(to_float(word) * factor);
-  };
-  if (dtype == DType::kFloat8E8M0) {
-    each([](uint32_t bits) {  // 255 becomes infinity, and then NaN
-      const float scale = __uint_as_float(max(bits << 23, 1U << 22));
-      return fmaf(scale, 0, scale);
-    });
-  } else if (dtype == DType::kFloat8E4M3) {
-    each([](uint32_t bits) { return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3)); });
-  } else if (dtype == DType::kFloat16) {
-    each([](uint32_t bits) { return from_fp16(bits); });
-  } else {
-    each([shift = dtype == DType::kFloat32 ? 0 : 16](uint32_t bits) { return __uint_as_float(bits << shift); });
-  }
-}
-
-// Loads value i of `size` bytes from address_of(i), with one choice of size.
-template <int kCount, class AddressOf>
-__device__ __forceinline__ void load_values(int size, uint32_t (&words)[kCount], AddressOf address_of) {
-  const auto each = [&](auto load) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) load(words[i], address_of(i));
-  };
-#define MOESAIC_LOAD(type) \
-  [](uint32_t& word, const void* at) { asm("ld.global.nc.L2::256B." type " %0, [%1];" : "=r"(word) : "l"(at)); }
-  size == 1 ? each(MOESAIC_LOAD("u8")) : size == 2 ? each(MOESAIC_LOAD("u16")) : each(MOESAIC_LOAD("u32"));
-#undef MOESAIC_LOAD
-}
 
 }  // namespace moesaic::cuda

@@ -7,6 +7,9 @@
 
 namespace moesaic::cuda {
 
+template <class Element>
+using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
+
 inline constexpr int kVectorBytes = 16;
 
 template <class Element>

@@ -55,12 +55,15 @@ class RegisterWeights {
 
   [[nodiscard]] __device__ __forceinline__ float factor_of_row(int i) const {
     const float scale = scales_whole_rows(weights_) ? rows_[i].scale(0) : 1.F;
-    const float rest = weights_.format == Format::kFp4 ? PairDecoder<Format::kFp4, Element>::kSumFactor : 1.F;
+    const float rest =
+        with_codec(weights_.format, []<class Policy>(Policy) { return DecoderOf<Policy::kFormat>::kSumFactor; });
     return scale * rows_[i].global * rest;
   }
 
  private:
   using Element = typename Tile::Element;
+  template <Format kFormat>  // FP8's scales need fp32
+  using DecoderOf = PairDecoder<kFormat, std::conditional_t<kFormat == Format::kFp8, __half, Element>>;
   static constexpr int kRuns = Runs<Tile>::kCount;
   static constexpr int kRows = Sums<Tile>::kOwnLeftRows;
 
@@ -71,9 +74,7 @@ class RegisterWeights {
   // The runs `first` and `first` + 1, which are the two rows of a piece.
   template <Format kFormat>
   __device__ __forceinline__ void decode(const char* stage, int first, float2 scales, Fragments<Tile>& result) const {
-    constexpr bool kFp8 = kFormat == Format::kFp8;  // its scales need fp32
-    using Decoder = PairDecoder<kFormat, std::conditional_t<kFp8, __half, Element>>;
-    static_assert(kFormat == Format::kFp4 || Decoder::kSumFactor == 1, "factor_of_row() must apply it");
+    using Decoder = DecoderOf<kFormat>;
     const auto upper = Runs<Tile>::template codes<Decoder>(stage, first);
     const auto lower = Runs<Tile>::template codes<Decoder>(stage, first + 1);
 #pragma unroll
@@ -89,7 +90,7 @@ class RegisterWeights {
         const int row = i % 2;
         const int pair = i / 4 + (i & 2);
         uint32_t& word = result.registers[first / kRows * 2 + half][first % kRows / 2][i / 4][i % 4];
-        if constexpr (kFp8) {
+        if constexpr (kFormat == Format::kFp8) {
           const float2 values = __half22float2(Decoder::raw(rows.codes[row], pair));
           const float scale = row == 0 ? scales.x : scales.y;
           word = pack_pair<Element>(values.x * scale, values.y * scale);

@@ -5,6 +5,7 @@
 #include "core/steps.h"
 #include "cuda/decoders.cuh"
 #include "cuda/operands.cuh"
+#include "cuda/scale_batch.cuh"
 
 namespace moesaic::cuda {
 

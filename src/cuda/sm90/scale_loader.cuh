@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/decoders.cuh"
+#include "cuda/scale_batch.cuh"
 #include "cuda/sm90/row_forms.cuh"
 #include "cuda/sm90/row_terms.cuh"
 
@@ -37,21 +38,35 @@ class ScaleLoader {
 
   template <class Ring, class Turn>
   __device__ __forceinline__ void load_all(Stage* stages, Ring& ring, Turn& at) const {
-    const int batches = halves(weights_) * kPlanes * kBatches;
+    const int half_count = halves(weights_);
+    const bool loads_both = !Decoder::kHasZeros && has_byte_pairs();
     const int steps = pass_.steps;
 #pragma unroll 1
     for (; at.step < steps; at.next()) {
 #pragma unroll 1
-      for (int batch = 0; batch < batches; ++batch) {
-        const int half = batch / (kPlanes * kBatches);
-        const int plane = batch / kBatches % kPlanes;
+      for (int batch = 0; batch < kPlanes * kBatches; ++batch) {
+        const int plane = batch / kBatches;
         const int first_entry = batch % kBatches * kTurns * kEntriesPerTurn;
-        uint32_t words[kTurns];
-        make_words(plane, at.step * Tile::kDepth + half * kMmaDepth, first_entry, words);
-        ring.await_free(at);
-        uint32_t* target = stages[at.slot].planes[plane][half] + first_entry * kUnits + lane();
+        const Stack& values = plane == 0 ? weights_.scales : weights_.zeros;
+        const bool is_constant = plane == 0 ? scales_whole_rows(weights_) : !values;
+        Rows rows = {};
+#pragma unroll 1
+        for (int half = 0; half < half_count; ++half) {
+          const int byte = loads_both ? half : 0;
+          Words words;
+          if (is_constant) {
+            const float constant = plane == 0 ? Decoder::kScaleFactor : Decoder::kRawZero;
+            for (uint32_t& word : words) word = pack_pair<Element>(constant, constant);
+          } else {
+            if (byte == 0)
+              read(values, at.step * Tile::kDepth + half * kMmaDepth, first_entry, loads_both ? 2 : 1, rows);
+            widen(values.first.dtype, rows, byte, words);
+          }
+          ring.await_free(at);
+          uint32_t* target = stages[at.slot].planes[plane][half] + first_entry * kUnits + lane();
 #pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) target[turn * kWarpSize] = words[turn];
+          for (int turn = 0; turn < kTurns; ++turn) target[turn * kWarpSize] = words[turn];
+        }
       }
       ring.filled_by_warp(at);
     }
@@ -63,48 +78,45 @@ class ScaleLoader {
   static constexpr int kMostTurns = Tile::kTokens <= kWarpSize ? 16 : 8;  // a large tile leaves fewer registers
   static constexpr int kTurns = std::min(kMostTurns, Tile::kRows / 2 / kEntriesPerTurn);
   static constexpr int kBatches = Tile::kRows / 2 / (kTurns * kEntriesPerTurn);
-  using Words = uint32_t[2 * kTurns];  // one for each row
+  using Words = uint32_t[kTurns];
+  using Rows = uint32_t[2 * kTurns];  // what each row has loaded
 
   static __device__ __forceinline__ int row_of(int entry) { return entry / 8 * 16 + entry % 8; }
 
-  __device__ __forceinline__ void make_words(int plane, int input, int first_entry, uint32_t (&words)[kTurns]) const {
-    const Stack& values = plane == 0 ? weights_.scales : weights_.zeros;
-    if (plane == 0 ? scales_whole_rows(weights_) : !values) {
-      const float constant = plane == 0 ? Decoder::kScaleFactor : Decoder::kRawZero;
-      for (uint32_t& word : words) word = pack_pair<Element>(constant, constant);
-      return;
-    }
-    Words rows;
-    read(values, weights_.column_offset + input + lane() % kUnits * kDealtGroup, first_entry, rows);
-    widen(values.first.dtype, rows);
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn)
-      words[turn] = pack_pair<Element>(__uint_as_float(rows[2 * turn]), __uint_as_float(rows[2 * turn + 1]));
+  // Whether the scales of a unit's halves are two bytes that one load can bring.
+  [[nodiscard]] __device__ __forceinline__ bool has_byte_pairs() const {
+    const Matrix& matrix = weights_.scales.first;
+    const auto counts = bit_cast<uintptr_t>(matrix.data) | weights_.scales.stride | matrix.row_stride | matrix.columns;
+    return element_size(matrix.dtype) == 1 && counts % 2 == 0 && weights_.block_columns == kMmaDepth &&
+           weights_.column_offset % kDealtGroup == 0;
   }
 
-  // Rows and inputs past the end take the last one's value.
-  __device__ __forceinline__ void read(const Stack& values, int input, int first_entry, Words& words) const {
+  // Loads `count` neighbouring values for each row. Rows and inputs past the end take the last ones.
+  __device__ __forceinline__ void read(const Stack& values, int first_input, int first_entry, int count,
+                                       Rows& rows) const {
     const Matrix& matrix = values.first;
     const int size = element_size(matrix.dtype);
-    const int block = min(input >> (__ffs(weights_.block_columns) - 1), static_cast<int>(matrix.columns) - 1);
+    const int input = weights_.column_offset + first_input + lane() % kUnits * kDealtGroup;
+    const int block = min(input >> (__ffs(weights_.block_columns) - 1), static_cast<int>(matrix.columns) - count);
     const char* column = static_cast<const char*>(matrix.data) + (expert_ * values.stride + block) * size;
     asm("" : "+l"(column));  // or its parts are added to each address
     const auto row_bytes = static_cast<uint32_t>(matrix.row_stride * size);
     const auto last = static_cast<uint32_t>(matrix.rows) - 1;
     const uint32_t first = unhoistable(first_output_) + Tile::offset_of(pass_, row_of(first_entry));
-    load_values(size, words, [&](int i) {
+    load_values(count * size, rows, [&](int i) {
       const uint32_t output = first + Tile::offset_of(pass_, row_of(i / 2 * kEntriesPerTurn) + i % 2 * 8);
       return column + uint64_t{min(output, last)} * row_bytes;
     });
   }
 
-  // From stored bits to the bits of the float that the decoder needs.
-  static __device__ __forceinline__ void widen(DType dtype, Words& words) {
+  // From stored bits, at `byte` of each load, to the numbers that the decoder needs.
+  static __device__ __forceinline__ void widen(DType dtype, Rows& rows, int byte, Words& words) {
     if (Decoder::kHasZeros && dtype == DType::kInt8) {
+      const auto zero = [&](int i) { return static_cast<int8_t>(rows[i]) + Decoder::kRawZero; };
 #pragma unroll
-      for (uint32_t& word : words) word = __float_as_uint(static_cast<int8_t>(word) + Decoder::kRawZero);
+      for (int turn = 0; turn < kTurns; ++turn) words[turn] = pack_pair<Element>(zero(2 * turn), zero(2 * turn + 1));
     } else {
-      widen_floats(dtype, Decoder::kScaleFactor, words);
+      widen_pairs<Element>(dtype, Decoder::kScaleFactor, rows, byte, words);
     }
   }
 
