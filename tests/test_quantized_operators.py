@@ -44,6 +44,27 @@ def test_every_code_decodes_exactly(device, element, dtype):
     assert torch.equal(actual.cpu(), b.dequantize(dtype)[0])
 
 
+@pytest.mark.tiles
+@pytest.mark.parametrize("scale_dtype", [torch.float8_e8m0fnu, torch.float8_e4m3fn], ids=name_of)
+@pytest.mark.parametrize("dtype, binades", [(torch.bfloat16, (-94, 33)), (torch.float16, (-14, 15))], ids=str)
+@pytest.mark.parametrize("block, offset, spare", [(32, 0, 0), (16, 0, 0), (16, 0, 1), (32, 16, 0)])
+def test_every_scale_of_one_byte_applies_exactly(device, scale_dtype, dtype, binades, block, offset, spare):
+    """Each row has another scale in one block, and ones elsewhere. A `spare` byte makes every other row unaligned."""
+    columns = 160
+    blocks = (columns + offset + block - 1) // block
+    values = torch.arange(256, dtype=torch.uint8).view(scale_dtype).float()
+    values[(values != 0) & (values.abs() < 2.0 ** binades[0]) | (values.abs() > 2.0 ** binades[1])] = 1
+    scales = torch.ones(1, 256, blocks + spare)
+    scales[0, torch.arange(256), torch.arange(256) % blocks] = values
+    ones = torch.full((1, 256, columns // 2), 0x22, dtype=torch.uint8, device=device)
+    stored = scales.to(scale_dtype).to(device)[..., :blocks]
+    b = QuantizedWeight(ones, "fp4", stored, block_columns=block, column_offset=offset).mT
+    a, counts = torch.eye(columns, dtype=dtype, device=device), torch.tensor([columns], device=device)
+    expected = scales[0].T.repeat_interleave(block, 0)[offset : offset + columns].to(dtype)
+    expected[:, values.isnan()] = torch.nan
+    torch.testing.assert_close(moesaic.grouped_gemm(a, b, counts).cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("element, zero", [("fp4", 0), ("int4", 8)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=name_of)
 @pytest.mark.parametrize("binades", [1, 8, 12, 24])
@@ -185,6 +206,22 @@ def test_a_token_has_the_same_bits_in_any_batch(device, scheme, tokens, top_k):
     inputs = to(device, with_quantized(make_moe(tokens, 256, 256, 4, top_k), scheme))
     alone = moesaic.moe(**inputs | {"x": inputs["x"][-8:], "logits": inputs["logits"][-8:]})
     assert_same_bits(alone, moesaic.moe(**inputs)[-8:])
+
+
+@pytest.mark.gpu
+@pytest.mark.tiles
+@pytest.mark.parametrize("scheme", ["fp8_block", "mxfp4", "nvfp4", "int4+zeros", "int8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=name_of)
+def test_an_expert_gives_the_same_bits_for_any_count_of_rows(device, scheme, dtype):
+    """The count decides how many turns load the rows, and which instruction multiplies them."""
+    counts = torch.arange(1, 41)
+    rows = torch.cat([torch.arange(count) for count in counts])
+    one = quantize(torch.randn(1, 264, 672).to(dtype), scheme)
+    fields = {name: value for name, value in vars(one).items() if isinstance(value, torch.Tensor)}
+    b = dataclasses.replace(one, **{name: torch.cat([value] * 40) for name, value in fields.items()})
+    a = torch.randn(40, 672).to(dtype)[rows]
+    y = moesaic.grouped_gemm(**to(device, {"a": a, "b": b.mT, "counts": counts}))
+    assert_same_bits(y, y[-40:][rows])
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@
 
 #include "cuda/async_copy.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/mma.cuh"
 
 namespace moesaic::cuda {
 
@@ -67,22 +68,6 @@ struct Panel {
 
 // Hides where a value came from, so that the compiler keeps it in a register and does not compute it again in a loop.
 __device__ __forceinline__ unsigned pinned(unsigned value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
-
-// d += a * b, for a piece of 16 x 8 that is 16 deep.
-template <class Element>
-__device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define MOESAIC_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<Element, __half>) {
-    MOESAIC_MMA("f16");
-  } else {
-    MOESAIC_MMA("bf16");
-  }
-#undef MOESAIC_MMA
-}
 
 // One stage of a left operand that never lies in shared memory as numbers. Lane 4 * g + t has 16 neighbouring depths
 // of each 64, from 16 * t on. A chunk is 8 of those, and makes two multiplies.
@@ -191,16 +176,10 @@ class Sums {
                                                      int slice, unsigned row_half, unsigned depth_half) {
     if constexpr (Panel::kTransposed) {
       const unsigned offset = Panel::chunk_offset(8 * depth_half + lane() % 8, first_row / 8 + 2 * square + row_half);
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-                   : "r"(panel + offset + 16 * slice * Panel::kLineBytes)
-                   : "memory");
+      load_matrices<true>(r, panel + offset + 16 * slice * Panel::kLineBytes);
     } else {
       const unsigned offset = Panel::chunk_offset(first_row + 8 * row_half + lane() % 8, 2 * slice + depth_half);
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-                   : "r"(panel + offset + 16 * square * Panel::kLineBytes)
-                   : "memory");
+      load_matrices(r, panel + offset + 16 * square * Panel::kLineBytes);
     }
   }
 

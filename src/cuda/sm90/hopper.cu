@@ -95,7 +95,7 @@ TileSize choose_tile(Products products, int multiprocessors) {
   static constexpr Need kPlain[] = {
       {TileSize::kLarge, 90, 2}, {TileSize::kMedium, 12, 0.25}, {TileSize::kMedium, 0, 4}};
   static constexpr Need kFp8[] = {{TileSize::kLarge, 20, 0}, {TileSize::kMedium, 0, 2.5}};
-  static constexpr Need kDecoded[] = {{TileSize::kLarge, 16, 0}, {TileSize::kMedium, 0, 2.5}};
+  static constexpr Need kDecoded[] = {{TileSize::kLarge, 20, 0}, {TileSize::kMedium, 0, 2.5}};
 
   const Gemm& first = **products.begin();
   const Format format = first.weights.format;

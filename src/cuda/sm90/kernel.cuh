@@ -268,8 +268,10 @@ class Block {
       const RowTerms<Weights> terms(pass, work, unhoistable(thread));
       if (units > 0) {
         typename Weights::Multiplier multiplier(pass, work, team, unhoistable(thread));
-        with_constant<Output::kMostUnits + 1, 1>(
-            units, [&](auto count) { multiply<count * Output::kUnit>(sums, multiplier, pass.steps, at); });
+        const bool is_narrow = Tile::kHalvesUnit && uniform(work.rows) <= Output::kUnit / 2;
+        with_constant<Output::kMostUnits + 1, Tile::kHalvesUnit ? 0 : 1>(is_narrow ? 0 : units, [&](auto count) {
+          multiply<std::max(count * Output::kUnit, Output::kUnit / 2)>(sums, multiplier, pass.steps, at);
+        });
       } else {
         sit_out(pass.steps, at);
       }

@@ -19,8 +19,9 @@ const Kernel& kernel_of_format(TileSize size) {
   } else {
     // With more tokens or widths to decode for, ptxas lacks registers and serialises wgmma.
     using Large = TileShape<2, 2, 128, 512 / Codec<kFormat>::kBits, 32>;
+    using Medium = TileShape<2, 2, 32, 128, 16, Codec<kFormat>::kBits == 4>;  // INT8 waits for memory either way
     static constexpr Kernel kKernels[] = {kernel_for<DecodedWeights<Element, kFormat, TileShape<2, 1, 32, 128, 8>>>(),
-                                          kernel_for<DecodedWeights<Element, kFormat, TileShape<2, 2, 32, 128>>>(),
+                                          kernel_for<DecodedWeights<Element, kFormat, Medium>>(),
                                           kernel_for<DecodedWeights<Element, kFormat, Large>>()};
     return kKernels[static_cast<int>(size)];
   }

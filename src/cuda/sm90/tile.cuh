@@ -15,14 +15,16 @@ __device__ __forceinline__ void sync_team(unsigned math_thread) {
 }
 
 // Each of kTeams warpgroups multiplies kSlabs slabs of 64 weight rows by up to kTokens tokens. A stage of the pipeline
-// holds kDepth inputs of every row and token. A tile is multiplied at a width that is a multiple of kUnit.
-template <int kTeamCount, int kSlabCount, int kTokenCount, int kInputCount, int kWidthUnit = 16>
+// holds kDepth inputs of every row and token. A tile is multiplied at a width that is a multiple of kUnit, or, with
+// kHalvesUnit, at half a unit where that is enough.
+template <int kTeamCount, int kSlabCount, int kTokenCount, int kInputCount, int kWidthUnit = 16, bool kHalves = false>
 struct TileShape {
   static constexpr int kTeams = kTeamCount;
   static constexpr int kSlabs = kSlabCount;
   static constexpr int kTokens = kTokenCount;
   static constexpr int kDepth = kInputCount;
   static constexpr int kUnit = kWidthUnit;
+  static constexpr bool kHalvesUnit = kHalves;
 
   static constexpr int kRows = kTeams * kSlabs * kMmaRows;
   static constexpr int kMathThreads = kTeams * kWarpgroupSize;

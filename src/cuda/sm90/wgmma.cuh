@@ -24,6 +24,9 @@ __device__ __forceinline__ uint64_t describe(const void* tile, uint32_t strip_by
   return kSwizzle128 | kEightLines | (strip_bytes / 16) << 16 | shared_address(tile) / 16;
 }
 
+// The shared address that a descriptor starts at.
+__device__ __forceinline__ unsigned described_address(uint64_t descriptor) { return (descriptor & 0x3fff) * 16; }
+
 // What moves a descriptor on by one multiply.
 template <Major kMajor>
 inline constexpr int kDescriptorStep = (kMajor == Major::K ? kMmaDepth * 2 : kMmaDepth * kLineBytes) / 16;
