@@ -27,6 +27,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 CASES = ("decode-1", "decode-16", "prefill", "training")
 PROMPT_TOKENS = 16
 TOLERANCE = 0.02
+TURNS = 3  # that each side takes, so that a spell of load on the host cannot fall on one alone
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,23 +131,29 @@ def _baselines(workload: Workload) -> list[str]:
     return ["grouped_mm", "batched_mm"] if workload.decoding and workload.ids.is_cuda else ["grouped_mm"]
 
 
+def _best(timings: list[Times]) -> Times:
+    return Times(min(times.blocks for times in timings), min(times.model for times in timings))
+
+
 def measure(name: str, model: Any, case: str, tokens: int, seconds: float) -> Row:
     default = model.config._experts_implementation
     with torch.set_grad_enabled(case == "training"):
-        workload = Workload(model, case, tokens, seconds)
+        workload = Workload(model, case, tokens, seconds / TURNS)
         expected = workload.block_step(*workload.block_calls[0]).float()
-        rivals = []
-        for implementation in _baselines(workload) if default == "grouped_mm" else [default]:
-            model.set_experts_implementation(implementation)
-            rivals.append(workload.time())
-        model.set_experts_implementation(default)
         with moesaic.patch(model):
             actual = workload.block_step(*workload.block_calls[0]).float()
-            # The median leaves out the few tokens whose logits tie in bf16.
-            error = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median()
-            ours = workload.time() if error <= TOLERANCE else None
-    theirs = Times(min(times.blocks for times in rivals), min(times.model for times in rivals))
-    return Row(name, model.config.num_hidden_layers, case, workload.ids.numel(), theirs, ours)
+        # The median leaves out the few tokens whose logits tie in bf16.
+        is_right = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median() <= TOLERANCE
+        theirs, ours = [], []
+        for _ in range(TURNS):
+            for implementation in _baselines(workload) if default == "grouped_mm" else [default]:
+                model.set_experts_implementation(implementation)
+                theirs.append(workload.time())
+            model.set_experts_implementation(default)
+            with moesaic.patch(model):
+                ours.append(workload.time())
+    layers = model.config.num_hidden_layers
+    return Row(name, layers, case, workload.ids.numel(), _best(theirs), _best(ours) if is_right else None)
 
 
 def _rows(options: argparse.Namespace, device: torch.device) -> Iterator[Row]:
