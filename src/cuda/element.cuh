@@ -42,6 +42,12 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   }
 }
 
+// The same, for arithmetic on both at once.
+template <class Element>
+__device__ __forceinline__ Pair<Element> round_pair(float low, float high) {
+  return bit_cast<Pair<Element>>(pack_pair<Element>(low, high));
+}
+
 template <class Element>
 __device__ __forceinline__ float2 unpack_pair(uint32_t bits) {
   if constexpr (std::is_same_v<Element, __half>) {

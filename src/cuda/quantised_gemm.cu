@@ -81,10 +81,8 @@ class RegisterWeights {
     for (int half = 0; half < 2; ++half) {
       const CodedRows<Decoder, Element> rows{
           {pair_neighbours(upper.halves[half]), pair_neighbours(lower.halves[half])},
-          bit_cast<Pair<Element>>(
-              pack_pair<Element>(scales.x * Decoder::kScaleFactor, scales.y * Decoder::kScaleFactor)),
-          bit_cast<Pair<Element>>(
-              pack_pair<Element>(runs_.template zero<Decoder>(first), runs_.template zero<Decoder>(first + 1)))};
+          round_pair<Element>(scales.x * Decoder::kScaleFactor, scales.y * Decoder::kScaleFactor),
+          round_pair<Element>(runs_.template zero<Decoder>(first), runs_.template zero<Decoder>(first + 1))};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int row = i % 2;

@@ -51,8 +51,8 @@ __device__ __forceinline__ void widen_pairs(DType dtype, float factor, uint32_t 
   } else if (dtype == DType::kFloat8E4M3) {
     each([&](uint32_t one, uint32_t other) {
       const __half2 scales = __nv_cvt_fp8x2_to_halfraw2(__byte_perm(one, other, 0x40 + 0x11 * byte), __NV_E4M3);
-      const auto pair = bit_cast<Pair<Element>>(pack_pair<Element>(__low2float(scales), __high2float(scales)));
-      return __hmul2_rn(pair, bit_cast<Pair<Element>>(pack_pair<Element>(factor, factor)));
+      return __hmul2_rn(round_pair<Element>(__low2float(scales), __high2float(scales)),
+                        round_pair<Element>(factor, factor));
     });
   } else {
     widen_floats(dtype, factor, words);
