@@ -150,8 +150,9 @@ def measure(name: str, model: Any, case: str, tokens: int, seconds: float) -> Ro
                 model.set_experts_implementation(implementation)
                 theirs.append(workload.time())
             model.set_experts_implementation(default)
-            with moesaic.patch(model):
-                ours.append(workload.time())
+            if is_right:
+                with moesaic.patch(model):
+                    ours.append(workload.time())
     layers = model.config.num_hidden_layers
     return Row(name, layers, case, workload.ids.numel(), _best(theirs), _best(ours) if is_right else None)
 
