@@ -213,7 +213,7 @@ def test_a_token_has_the_same_bits_in_any_batch(device, scheme, tokens, top_k):
 @pytest.mark.parametrize("scheme", ["fp8_block", "mxfp4", "nvfp4", "int4+zeros", "int8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=name_of)
 def test_an_expert_gives_the_same_bits_for_any_count_of_rows(device, scheme, dtype):
-    """The count decides how many turns load the rows, and which instruction multiplies them."""
+    """The count decides how many sweeps load the rows, and which instruction multiplies them."""
     counts = torch.arange(1, 41)
     rows = torch.cat([torch.arange(count) for count in counts])
     one = quantize(torch.randn(1, 264, 672).to(dtype), scheme)

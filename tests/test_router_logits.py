@@ -19,8 +19,9 @@ def test_small_integers_are_exact(device, dtype, tokens, hidden, experts):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("router_dtype", [torch.bfloat16, torch.float32], ids=name_of)
-def test_sums_are_fp32_in_any_layout(device, layout, router_dtype):
-    x, router = torch.randn(700, 520).bfloat16(), torch.randn(72, 520).to(router_dtype)
+@pytest.mark.parametrize("tokens", [700, 1500])  # the second has enough work for Hopper's own kernel
+def test_sums_are_fp32_in_any_layout(device, layout, router_dtype, tokens):
+    x, router = torch.randn(tokens, 520).bfloat16(), torch.randn(72, 520).to(router_dtype)
     logits = moesaic.router_logits(*(to(device, laid_out(t, layout)) for t in (x, router)))
     assert_within_bound(logits, x.double() @ router.double().T, x.float() @ router.float().T)
 
